@@ -1,0 +1,1 @@
+"""The `mome` command: wires settings, data, trainer and checkpoints into runs."""
