@@ -1,0 +1,58 @@
+"""The routed read in plain PyTorch: the CPU path, and the twin of `mome_kernels.memory_read`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPS = 1e-10
+
+
+def route(router_logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The best slots [..., K] for logits [..., M], best first and ties to the lowest, and their weights [..., K].
+
+    One slot is weighted by its softmax over all M; several by their sigmoids, normalised among themselves.
+    """
+    if not 1 <= top_k <= router_logits.shape[-1]:
+        raise ValueError(f"top_k must be between 1 and the table's {router_logits.shape[-1]} slots, got {top_k}")
+    logits = router_logits.to(torch.promote_types(router_logits.dtype, torch.float32))
+    slots = _best_slots(logits.detach(), top_k)
+    if top_k == 1:
+        return slots, logits.softmax(-1).gather(-1, slots)
+    scores = logits.gather(-1, slots).sigmoid()
+    return slots, scores / (scores.sum(-1, keepdim=True) + NORM_EPS)
+
+
+def _best_slots(logits: Tensor, top_k: int) -> Tensor:
+    # topk has no rule for ties and a stable sort is slow; max returns the first of equal values, and NaN before all.
+    keys = logits.clamp(min=torch.finfo(logits.dtype).min)
+    slots = [keys.max(-1, keepdim=True).indices]
+    for _ in range(top_k - 1):
+        keys.scatter_(-1, slots[-1], -torch.inf)
+        slots.append(keys.max(-1, keepdim=True).indices)
+    return torch.cat(slots, -1)
+
+
+def memory_read(
+    values: Tensor,
+    router_logits: Tensor,
+    gate_logits: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    top_k: int,
+    order: Tensor | None = None,
+) -> Tensor:
+    """values + 2 * sigmoid(gate_logits) * (the weighted sum of each head's top_k slots in its token's row).
+
+    values [T, H, d], router_logits [T, H, M], gate_logits [T, H], table [N, M, d] and rows [T] give [T, H, d] in the
+    dtype of values. Only the fused read has a use for `order`.
+    """
+    slots, weights = route(router_logits, top_k)
+    weights = weights * (2 * gate_logits.to(weights.dtype).sigmoid()).unsqueeze(-1)
+    entries = rows.long()[:, None, None] * table.shape[1] + slots
+    if torch.is_grad_enabled() and (table.requires_grad or weights.requires_grad):
+        # A frequent row's gradient is a sum of thousands of terms, which 16 bits cannot hold.
+        table = table.to(torch.promote_types(table.dtype, torch.float32))
+    mix = F.embedding_bag(
+        entries.flatten(0, 1), table.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1).to(table.dtype)
+    )
+    return (values + mix.view(values.shape)).to(values.dtype)
