@@ -1,0 +1,92 @@
+"""Byte-level BPE: training it, and how a Hugging Face `tokenizer.json` spells it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import rustbpe
+
+# GPT-4's pattern with runs of digits capped at two, as in nanochat.
+SPLIT_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+BOS = "<|bos|>"
+SPECIAL_TOKENS = (
+    BOS,
+    *(f"<|{role}_{edge}|>" for role in ("user", "assistant", "python", "output") for edge in ("start", "end")),
+)
+MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+PRE_TOKENIZER = {
+    "type": "Sequence",
+    "pretokenizers": [
+        {"type": "Split", "pattern": {"Regex": SPLIT_PATTERN}, "behavior": "Isolated", "invert": False},
+        _BYTE_LEVEL,
+    ],
+}
+
+# A tokenizer.json writes a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_VISIBLE = {byte: 0x100 + position for position, byte in enumerate(_INVISIBLE_BYTES)}
+_FROM_VISIBLE = {character: byte for byte, character in _TO_VISIBLE.items()}
+
+
+def spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(_TO_VISIBLE)
+
+
+def unspell(spelling: str) -> bytes:
+    return spelling.translate(_FROM_VISIBLE).encode("latin-1")
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
+    """The `tokenizer.json` of a BPE trained on `texts`. It is smaller than asked if they run out of pairs to merge."""
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator(iter(texts), vocab_size - len(SPECIAL_TOKENS), buffer_size=256, pattern=SPLIT_PATTERN)
+    ranks = {bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}
+    spec = {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [special_token(name, len(ranks) + offset) for offset, name in enumerate(SPECIAL_TOKENS)],
+        "normalizer": None,
+        "pre_tokenizer": PRE_TOKENIZER,
+        "post_processor": _leading_bos(len(ranks)),
+        "decoder": _BYTE_LEVEL,
+        "model": {
+            "type": "BPE",
+            "vocab": {spell(token): rank for token, rank in ranks.items()},
+            "merges": [list(map(spell, last_merge(token, ranks))) for token in ranks if len(token) > 1],
+        },
+    }
+    return json.dumps(spec, ensure_ascii=False)
+
+
+def last_merge(token: bytes, ranks: Mapping[bytes, int]) -> tuple[bytes, ...]:
+    """The two parts left when `token`'s bytes are merged lowest rank first, or more if merging gets stuck."""
+    parts = [token[at : at + 1] for at in range(len(token))]
+    while len(parts) > 2:
+        joins = [(ranks[pair], at) for at in range(len(parts) - 1) if (pair := parts[at] + parts[at + 1]) in ranks]
+        if not joins:
+            break
+        _, at = min(joins)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return tuple(parts)
+
+
+def special_token(name: str, token_id: int) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": name, **flags, "special": True}
+
+
+def _leading_bos(bos_id: int) -> dict[str, Any]:
+    """Make other programs start a text with BOS, as training does."""
+    bos = {"SpecialToken": {"id": BOS, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {BOS: {"id": BOS, "ids": [bos_id], "tokens": [BOS]}},
+    }

@@ -1,0 +1,76 @@
+"""`dataset.json`, which describes a prepared folder. It is written last, so it also marks the folder as finished."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from mome_data.errors import DataError
+from mome_data.files import fingerprint, write_json
+from mome_data.mds import Shard
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "dataset.json"
+TOKENIZER_NAME = "tokenizer.json"
+UNFINISHED_NAME = ".unfinished"
+
+
+@dataclass
+class SplitCounts:
+    """What went into a split, and what was left out of it."""
+
+    documents: int = 0
+    text_bytes: int = 0
+    tokens: int = 0
+    rows: int = 0
+    empty_documents: int = 0
+    null_documents: int = 0
+    validation_duplicates: int = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    tokenizer_fingerprint: str
+    seq_len: int
+    vocab_size: int
+    splits: dict[str, SplitCounts]
+    inputs: dict[str, Any]
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST_NAME
+        if not path.is_file():
+            raise DataError(_explain_missing(folder))
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields.pop("format_version")
+            if version > FORMAT_VERSION:
+                raise DataError(
+                    f"{folder} has data format {version}, and this release reads up to {FORMAT_VERSION}. "
+                    "Upgrade megatron-mome, or prepare the text again."
+                )
+            return cls(**fields | {"splits": {name: SplitCounts(**split) for name, split in fields["splits"].items()}})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise damaged(path, f"it cannot be read ({error!r})") from error
+
+
+def content_fingerprint(tokenizer: str, seq_len: int, splits: Mapping[str, tuple[int, list[Shard]]]) -> str:
+    """Identify a data set by its tokenizer and by each split's token count and shards."""
+    content = {name: [tokens, *map(astuple, shards)] for name, (tokens, shards) in splits.items()}
+    return fingerprint(json.dumps([tokenizer, seq_len, content], sort_keys=True).encode())
+
+
+def damaged(path: Path, reason: str) -> DataError:
+    return DataError(f"{path} is damaged: {reason}. Copy the data set again, or prepare it into a new folder.")
+
+
+def _explain_missing(folder: Path) -> str:
+    if (folder / UNFINISHED_NAME).exists():
+        return f"The data set {folder} is unfinished. Run the same `mome prepare` command again to finish it."
+    problem = f"is not a prepared data set (it has no {MANIFEST_NAME})" if folder.exists() else "does not exist"
+    return f"{folder} {problem}. Make a data set with `mome prepare SOURCE --out DIR`, and use that DIR."

@@ -1,0 +1,59 @@
+"""The order in which training visits rows.
+
+A run resumes from its step number alone, so this order is part of the data format and must never change. That is why
+it uses hashes and integer arithmetic: numpy's generators may give other numbers in another release.
+"""
+
+import hashlib
+from functools import lru_cache
+
+import numpy as np
+
+from mome_data.dataset import Split
+
+WINDOW_SHARDS = 32
+
+
+class SampleOrder:
+    """An endless stream of row indices. Each epoch shuffles the shards, then the rows within windows of shards."""
+
+    def __init__(self, split: Split, seed: int) -> None:
+        self._shard_starts = split.shard_starts
+        self._epoch_rows = len(split)
+        self._seed = seed
+        self._windows = lru_cache(2)(self._plan_windows)
+        self._window_rows = lru_cache(2)(self._shuffle_window)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """The row indices of samples start to stop - 1, as int64."""
+        pieces = [np.empty(0, np.int64)]
+        while start < stop:
+            epoch, position = divmod(start, self._epoch_rows)
+            _, window_starts = self._windows(epoch)
+            window = int(np.searchsorted(window_starts, position, side="right")) - 1
+            first = position - int(window_starts[window])
+            pieces.append(self._window_rows(epoch, window)[first : first + stop - start])
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def _plan_windows(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The shards of each window, and the position in the epoch at which each window starts."""
+        shard_rows = np.diff(self._shard_starts)
+        shards = _permutation(len(shard_rows), f"{self._seed} {epoch}")
+        count = -(-len(shards) // WINDOW_SHARDS)
+        windows = [shards[window::count] for window in range(count)]
+        return windows, np.cumsum([0, *(shard_rows[window].sum() for window in windows)])
+
+    def _shuffle_window(self, epoch: int, window: int) -> np.ndarray:
+        shards = self._windows(epoch)[0][window]
+        rows = np.concatenate([np.arange(*self._shard_starts[shard : shard + 2]) for shard in shards])
+        return rows[_permutation(len(rows), f"{self._seed} {epoch} {window}")]
+
+
+def _permutation(size: int, key: str) -> np.ndarray:
+    """Sort by SplitMix64. Its outputs never tie, so the result does not depend on the sorting algorithm."""
+    state = np.uint64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little"))
+    values = state + np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.argsort(values ^ (values >> np.uint64(31)))

@@ -1,0 +1,114 @@
+"""The output folder while it is written: who may write it, and how far the work has come."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mome_data.documents import Position
+from mome_data.errors import DataError
+from mome_data.files import write_json
+from mome_data.manifest import FORMAT_VERSION, MANIFEST_NAME, TOKENIZER_NAME, UNFINISHED_NAME, Manifest, SplitCounts
+from mome_data.mds import Shard
+
+_LOCK_NAME = ".prepare.lock"
+
+
+@dataclass
+class Bookmark:
+    """A split's finished shards, and a block from which reading yields all that follows them.
+
+    `counts` and `ids` cover what comes before that block.
+    """
+
+    block: Position = (0, 0)
+    ids: int = 0
+    counts: SplitCounts = field(default_factory=SplitCounts)
+    shards: list[Shard] = field(default_factory=list)
+
+
+class Workspace:
+    """`inputs` holds all that decides the output. Only work on the same inputs is ever continued."""
+
+    def __init__(self, out: Path, inputs: dict[str, Any]) -> None:
+        self.out = out
+        self.inputs = inputs | {"format": FORMAT_VERSION}
+        self.scratch = out / UNFINISHED_NAME
+        self._inputs_path = self.scratch / "inputs.json"
+
+    @property
+    def finished(self) -> bool:
+        return (self.out / MANIFEST_NAME).exists()
+
+    @contextmanager
+    def claim(self, wait: bool) -> Iterator[bool]:
+        """Become the folder's only writer, unless it is finished. Yields whether earlier work is there."""
+        # The lock is a file, so it is made neither in a folder of the user's nor in a finished, maybe read-only one.
+        if self.finished and not self.scratch.exists():
+            self._check_contents()
+            yield True
+            return
+        if not (self.out / _LOCK_NAME).exists():
+            self._check_contents()
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.out / _LOCK_NAME).acquire(blocking=wait)
+        except Timeout:
+            raise DataError(f"Another `mome prepare` is writing {self.out}. Wait, or choose another --out.") from None
+        with lock:
+            started = self._check_contents()
+            if not started:
+                self.scratch.mkdir(exist_ok=True)
+                write_json(self._inputs_path, self.inputs)
+            try:
+                yield started
+            except DataError:
+                # The inputs have to change, and work on these ones would only block the next attempt.
+                if not self.finished:
+                    self._discard()
+                raise
+            if self.scratch.exists():
+                shutil.rmtree(self.scratch)
+
+    def load_bookmark(self, split: str) -> Bookmark:
+        path = self.scratch / f"{split}.json"
+        if not path.exists():
+            return Bookmark()
+        saved = json.loads(path.read_bytes())
+        shards = [Shard(**shard) for shard in saved["shards"]]
+        return Bookmark(tuple(saved["block"]), saved["ids"], SplitCounts(**saved["counts"]), shards)
+
+    def save_bookmark(self, split: str, bookmark: Bookmark) -> None:
+        write_json(self.scratch / f"{split}.json", asdict(bookmark))
+
+    def _check_contents(self) -> bool:
+        """Whether the folder holds work on these inputs. Refuses one that holds anything else."""
+        if self.out.exists() and not self.out.is_dir():
+            raise DataError(f"--out {self.out} is a file. Give a new or empty folder.")
+        if self.finished:
+            self._require_same(Manifest.read(self.out).inputs, "a data set")
+            return True
+        if self._inputs_path.exists():
+            self._require_same(json.loads(self._inputs_path.read_bytes()), "an unfinished data set")
+            return True
+        if others := sorted({path.name for path in self.out.glob("*")} - {_LOCK_NAME, UNFINISHED_NAME}):
+            raise DataError(f"--out {self.out} already holds {others[0]}. Give a new or empty folder.")
+        return False
+
+    def _require_same(self, earlier: dict[str, Any], what: str) -> None:
+        if changed := [key.replace("_", "-") for key, value in self.inputs.items() if earlier.get(key) != value]:
+            raise DataError(
+                f"{self.out} holds {what} made from other inputs (changed: {', '.join(changed)}). "
+                "Choose another --out, or delete that folder."
+            )
+
+    def _discard(self) -> None:
+        (self.out / TOKENIZER_NAME).unlink(missing_ok=True)
+        for folder in (self.out / "train", self.out / "val", self.scratch):
+            if folder.exists():
+                shutil.rmtree(folder)
