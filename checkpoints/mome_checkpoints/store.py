@@ -1,0 +1,128 @@
+"""Writes and reads a checkpoint's tensors. A rank touches only its own rows, whatever layout saved them."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from megatron_mome.parallel.shard import Shard
+from megatron_mome.parallel.world import World
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.manifest import SETTINGS, TOKENIZER, Checkpoint, FileEntry, Provenance, file_checksum, sync
+from mome_checkpoints.run_folder import RunFolder
+
+# Leaves room for the header within 256 MB.
+FILE_BYTES = 255_000_000
+
+Result = TypeVar("Result")
+
+
+def save_checkpoint(
+    run: RunFolder,
+    provenance: Provenance,
+    groups: Mapping[str, Mapping[str, Shard]],
+    settings: Mapping[str, Any],
+    tokenizer: Path,
+    world: World,
+) -> None:
+    """A collective. Each of `groups` gets files of its own, so that weights load without the optimizer's state."""
+    folder = run.partial(provenance.step)
+
+    def together(action: Callable[[], Result]) -> list[Result]:
+        """Every rank's result, or on every rank the first rank's failure."""
+        outcome: Result | CheckpointError
+        try:
+            outcome = action()
+        except (OSError, SafetensorError) as error:
+            outcome = CheckpointError(
+                f"Could not write {folder}: {error}. Earlier checkpoints are intact; fix that and run the command again."
+            )
+        results = []
+        for gathered in world.gather(outcome):
+            if isinstance(gathered, CheckpointError):
+                shutil.rmtree(folder, ignore_errors=True)
+                raise gathered
+            results.append(gathered)
+        return results
+
+    def write_tensors() -> dict[str, FileEntry]:
+        folder.mkdir(parents=True, exist_ok=True)
+        return {
+            name: _write_rows(folder / name, shards, rows)
+            for group, shards in groups.items()
+            for index, rows in enumerate(_cut_into_files(shards, world.rank))
+            for name in [f"{group}-{world.rank:05}-{index:05}.safetensors"]
+        }
+
+    files = {name: entry for written in together(write_tensors) for name, entry in written.items()}
+
+    def finish() -> None:
+        if world.rank == 0:
+            (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
+            shutil.copyfile(tokenizer, folder / TOKENIZER)
+            files.update({name: _seal(folder / name, {}) for name in (SETTINGS, TOKENIZER)})
+            shapes = {name: list(shard.shape) for shards in groups.values() for name, shard in shards.items()}
+            Checkpoint(folder, provenance, shapes, files).write()
+            run.commit(provenance.step)
+
+    together(finish)
+
+
+@torch.no_grad()
+def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
+    """Fill `shards` in place, after verifying every file that holds rows of theirs."""
+    needed: dict[str, list[tuple[str, int, range]]] = {}
+    found = dict.fromkeys(shards, 0)
+    for file, entry in checkpoint.files.items():
+        for name in entry["rows"].keys() & shards.keys():
+            (start, stop), shard = entry["rows"][name], shards[name]
+            if rows := range(max(start, shard.first_row), min(stop, shard.first_row + len(shard.tensor))):
+                needed.setdefault(file, []).append((name, start, rows))
+                found[name] += len(rows)
+    for name, shard in shards.items():
+        if checkpoint.shapes.get(name) != list(shard.shape) or found[name] != len(shard.tensor):
+            raise CheckpointError(f"{checkpoint.folder} does not hold {name} with the shape {list(shard.shape)}.")
+    for path, parts in [(checkpoint.verified(file), parts) for file, parts in needed.items()]:
+        with safe_open(path, framework="pt") as stored:
+            for name, start, rows in parts:
+                _local(shards[name], rows).copy_(stored.get_slice(name)[rows.start - start : rows.stop - start])
+
+
+def _cut_into_files(shards: Mapping[str, Shard], rank: int) -> Iterator[dict[str, range]]:
+    """The rows of each tensor that each of this rank's files holds. Rank 0 writes what all ranks have."""
+    file: dict[str, range] = {}
+    room = FILE_BYTES
+    for name, shard in shards.items():
+        row_bytes = math.prod(shard.shape[1:]) * shard.tensor.element_size()
+        left = range(shard.first_row, shard.first_row + len(shard.tensor))
+        while left and (rank == 0 or not shard.replicated):
+            if file and room < row_bytes:
+                yield file
+                file, room = {}, FILE_BYTES
+            file[name] = left[: max(1, room // row_bytes)]
+            left, room = left[len(file[name]) :], room - len(file[name]) * row_bytes
+    if file:
+        yield file
+
+
+def _write_rows(path: Path, shards: Mapping[str, Shard], rows: dict[str, range]) -> FileEntry:
+    path.touch()
+    mode = path.stat().st_mode
+    save_file({name: _local(shards[name], part).cpu().numpy() for name, part in rows.items()}, path)
+    path.chmod(mode)  # safetensors leaves a file to its owner alone, whatever the umask says
+    return _seal(path, {name: [part.start, part.stop] for name, part in rows.items()})
+
+
+def _seal(path: Path, rows: dict[str, list[int]]) -> FileEntry:
+    sync(path)
+    return {"xxh3_128": file_checksum(path), "rows": rows}
+
+
+def _local(shard: Shard, rows: range) -> torch.Tensor:
+    return shard.tensor[rows.start - shard.first_row : rows.stop - shard.first_row]

@@ -1,0 +1,4 @@
+from mome_launch.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The `mome` command."""
+
+import typer
+
+# TMP from mome_launch.commands.bench_kernel import bench_kernel
+from mome_launch.commands.bench_model import bench_decode, bench_train
+from mome_launch.commands.generate import generate
+from mome_launch.commands.prepare import prepare
+from mome_launch.commands.recipes import recipes
+from mome_launch.commands.train import launch, train
+from mome_launch.failure import exit_with
+
+# `--section.key VALUE` pairs pass through to the command.
+_WITH_SETTINGS = {"ignore_unknown_options": True}
+
+
+def main() -> None:
+    app = typer.Typer(
+        name="mome",
+        help="Pretrain language models with large lookup memories. Start with `mome train demo`.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.command()(prepare)
+    app.command(context_settings=_WITH_SETTINGS)(train)
+    app.command(context_settings=_WITH_SETTINGS)(launch)
+    app.command()(generate)
+    app.command(context_settings=_WITH_SETTINGS)(recipes)
+    bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)
+    # TMP bench.command("kernel")(bench_kernel)
+    bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
+    bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
+    app.add_typer(bench, name="bench")
+    try:
+        app(prog_name="mome")
+    except Exception as error:
+        exit_with(error)

@@ -1,0 +1,68 @@
+"""`mome bench train` and `mome bench decode`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from megatron_mome.settings.schema import Settings
+from mome_launch.output import JsonFlag, print_json
+from mome_launch.recipe_files import load_recipe, split_arguments
+
+Recipes = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RECIPE ...] [--section.key VALUE ...]",
+        help="The first is the baseline; settings apply to all. By default d12_base and d12_mome_c1_m6.",
+    ),
+]
+Data = Annotated[Path | None, typer.Option(help="A prepared data set; by default this Python's own text.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Timed rounds, of which the median is reported.")]
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "recipe": ("recipe", str),
+    "step_ms": ("ms/step", "{:,.1f}".format),
+    "token_ms": ("ms/token", "{:.3f}".format),
+    "tokens_per_s": ("tokens/s", "{:,.0f}".format),
+    "mfu": ("MFU", "{:.1%}".format),
+    "cost": ("time over the first", "{:+.1%}".format),
+}
+
+
+def bench_train(arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+    """Time training steps of several recipes on one device."""
+    recipes = _load(arguments)
+    from mome_launch.bench.model import time_training
+    from mome_launch.bench.text import bench_dataset
+
+    _report(time_training(recipes, bench_dataset(data), rounds), as_json)
+
+
+def bench_decode(arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+    """Time decoding, one token at a time, for several recipes."""
+    recipes = _load(arguments)
+    from mome_launch.bench.model import time_decoding
+    from mome_launch.bench.text import bench_dataset
+
+    _report(time_decoding(recipes, bench_dataset(data), rounds), as_json)
+
+
+def _load(arguments: list[str] | None) -> dict[str, Settings]:
+    names, overrides = split_arguments(arguments or [])
+    return {name: load_recipe(name, overrides) for name in names or ["d12_base", "d12_mome_c1_m6"]}
+
+
+def _report(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    keys = list(result["results"][0])
+    table = Table(*(Column(_COLUMNS[key][0], justify="left" if key == "recipe" else "right") for key in keys), box=None)
+    for row in result["results"]:
+        table.add_row(*(_COLUMNS[key][1](row[key]) for key in keys))
+    print(f"{result['device']}, torch {result['torch']}")
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,43 @@
+"""`mome recipes`."""
+
+import json
+from itertools import groupby
+from typing import Annotated, get_args
+
+import typer
+
+from megatron_mome.settings.build import all_fields
+from mome_launch.output import JsonFlag, print_json
+from mome_launch.recipe_files import built_in_recipes, settings_from
+
+
+def recipes(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE [--section.key VALUE ...]]")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the built-in recipes, or print all settings of one as commented TOML."""
+    if arguments:
+        values = settings_from(arguments).flat()
+        text = _as_toml(values)
+    else:
+        # A built-in recipe's first line describes it.
+        values = {
+            name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in built_in_recipes().items()
+        }
+        text = "\n".join(f"{name:<18} {description}" for name, description in values.items())
+    if as_json:
+        print_json(values)
+    else:
+        print(text)
+
+
+def _as_toml(values: dict[str, object]) -> str:
+    fields, lines = all_fields(), []
+    for section, keys in groupby(values, key=lambda key: key.partition(".")[0]):
+        lines.append(f"\n[{section}]")
+        for key in keys:
+            field = fields[key]
+            choices = f" ({', '.join(get_args(field.type))})" if get_args(field.type) else ""
+            assignment = f"{field.name} = {json.dumps(values[key], ensure_ascii=False)}"
+            lines.append(f"{assignment:<24} # {field.metadata['meaning']}{choices}")
+    return "\n".join(lines).lstrip()

@@ -1,0 +1,90 @@
+"""`mome train` and `mome launch`."""
+
+import os
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from megatron_mome.settings.schema import Settings
+from mome_launch.failure import end_with_launcher
+from mome_launch.output import JsonFlag, print_json
+from mome_launch.recipe_files import settings_from
+
+RecipeArguments = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RECIPE [--section.key VALUE ...]",
+        help="A built-in recipe or a TOML file, and settings to change. `mome recipes` lists both.",
+    ),
+]
+
+
+def train(arguments: RecipeArguments, as_json: JsonFlag = False) -> None:
+    """Train a model. The same command again resumes it."""
+    end_with_launcher()
+    settings = settings_from(arguments)
+    from mome_launch.preflight import preflight
+
+    folder, dataset = preflight(settings, int(os.environ.get("WORLD_SIZE", 1)))
+    from mome_launch import run
+
+    summary = run.train(settings, folder, dataset, sys.stderr if as_json else sys.stdout)
+    if summary is None:
+        return
+    if summary["finished"] and settings.run.sample_prompt:
+        summary["sample"] = _sample(settings, summary["run"])
+    if as_json:
+        print_json(summary)
+    else:
+        _print_ending(summary, settings)
+
+
+def launch(
+    arguments: RecipeArguments,
+    nproc: Annotated[int, typer.Option(min=1, help="Processes: one for each GPU, or any number on CPUs.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Train on several processes of this machine, under torchrun."""
+    settings = settings_from(arguments)
+    from mome_launch.preflight import find_start, preflight
+
+    find_start(settings, *preflight(settings, nproc))
+    from mome_launch.torchrun import launch_ranks
+
+    raise typer.Exit(launch_ranks(["train", *arguments, *(["--json"] if as_json else [])], nproc))
+
+
+def _sample(settings: Settings, run: str) -> str:
+    from pathlib import Path
+
+    from megatron_mome.backend import choose_backend
+    from megatron_mome.generation.sampling import Sampling
+    from mome_checkpoints.run_folder import find_checkpoint
+    from mome_launch.continuation import continue_text
+
+    prompt = settings.run.sample_prompt
+    return prompt + "".join(continue_text(find_checkpoint(Path(run)), prompt, Sampling(), choose_backend(settings)))
+
+
+def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
+    if not summary["finished"]:
+        print(f"\nStopped at step {summary['step']} of {summary['steps']}. Run it without run.stop_after to go on.")
+        return
+    score = f" Validation: {summary['val_bpb']:.4f} bits per byte (bpb)." if summary["val_bpb"] is not None else ""
+    print(f"\nFinished {summary['step']:,} steps.{score}")
+    if "sample" in summary:
+        print(f"\nSample:\n{summary['sample']}")
+    run = shlex.quote(summary["run"])
+    print(
+        "\nTry next:\n"
+        f"  mome generate {run} {shlex.quote(settings.run.sample_prompt or 'The')} --seed 1\n"
+        f"  tensorboard --logdir {run}"
+    )
+    if settings.data.path.startswith("builtin:"):
+        print(
+            "  mome train demo --memory.kind none --run.dir runs/demo-dense\n"
+            "  mome prepare YOUR_TEXT --out data/mine --vocab-size 4096 --seq-len 128\n"
+            "  mome launch small --nproc 2 --data.path data/mine"
+        )

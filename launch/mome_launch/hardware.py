@@ -1,0 +1,36 @@
+"""The arithmetic rate that MFU is a share of."""
+
+import time
+
+import torch
+
+from megatron_mome.backend import Backend
+
+# Dense bf16 FLOP/s by NVIDIA's data sheets. The first name that a card's name contains applies.
+_DATA_SHEET = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
+
+
+def peak_flops(backend: Backend) -> float:
+    """Of one rank: the data sheet's figure for a known card in bf16, else the best of a few matrix products."""
+    listed = [rate for name, rate in _DATA_SHEET.items() if name in device_name(backend.device)]
+    if listed and backend.dtype == torch.bfloat16:
+        return listed[0]
+    size = 4096 if backend.device.type == "cuda" else 512
+    matrix = torch.linspace(-1, 1, size * size, device=backend.device).view(size, size).to(backend.dtype)
+    seconds = []
+    for _ in range(8):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

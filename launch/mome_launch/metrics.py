@@ -1,0 +1,67 @@
+"""A run's records: metrics.jsonl and TensorBoard events."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from megatron_mome.evaluation.usage import MemoryUsage
+
+_TAGS = {
+    "loss": "train/loss",
+    "grad_norm": "train/grad_norm",
+    "lr_scale": "train/lr_scale",
+    "tokens_per_s": "speed/tokens_per_s",
+    "mfu": "speed/mfu",
+    "val_bpb": "val/bpb",
+}
+
+
+class Metrics:
+    """Opening it drops the steps after `steps_done`, which a resumed run takes again."""
+
+    def __init__(self, path: Path, steps_done: int) -> None:
+        self.last = _cut_after(path, steps_done)
+        self._file = path.open("a", encoding="utf-8")
+        self._board = SummaryWriter(str(path.parent), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
+
+    def record(self, values: dict[str, Any], usage: dict[int, MemoryUsage]) -> None:
+        # JSON has no NaN.
+        self.last = {key: value if math.isfinite(value) else None for key, value in values.items()}
+        self._file.write(json.dumps(self.last) + "\n")
+        self._file.flush()
+        scalars = {tag: values[key] for key, tag in _TAGS.items() if key in values}
+        for layer, used in usage.items():
+            scalars[f"gate_strength/layer_{layer}"] = used.gate
+            scalars[f"effective_slots/layer_{layer}"] = used.effective_slots
+            scalars |= {f"slot_usage_layer_{layer}/slot_{slot}": share for slot, share in enumerate(used.slot_shares)}
+        for tag, value in scalars.items():
+            self._board.add_scalar(tag, value, values["step"])
+
+    def sync(self) -> None:
+        """Call before a checkpoint, so that no step that it holds can go missing here."""
+        os.fsync(self._file.fileno())
+        self._board.flush()
+
+    def close(self) -> None:
+        self._board.close()
+        self._file.close()
+
+
+def _cut_after(path: Path, step: int) -> dict[str, Any]:
+    """Returns the last record that stays. A line that a crash left unfinished goes too."""
+    last: dict[str, Any] = {}
+    size = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            if last.get("step", 0) >= step or not line.endswith(b"\n"):
+                break
+            if (record := json.loads(line))["step"] > step:
+                break
+            last, size = record, size + len(line)
+        file.truncate(size)
+    return last

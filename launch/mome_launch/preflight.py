@@ -1,0 +1,91 @@
+"""Everything that can refuse a run without loading torch: its layout, data, folder and starting point."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_mome.settings.build import check_layout
+from megatron_mome.settings.schema import PYTHON_TEXT, Settings, SettingsError
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.lock import LOCK
+from mome_checkpoints.manifest import Checkpoint
+from mome_checkpoints.run_folder import RunFolder, find_checkpoint
+from mome_data.dataset import Dataset
+
+METRICS = "metrics.jsonl"
+_PYTHON_TEXT_SIZE = {"vocab_size": 2048, "seq_len": 128, "max_bytes": 5_000_000}
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run resumes, or only takes its weights from. None is a fresh start."""
+
+    checkpoint: Checkpoint | None
+    resumes: bool
+
+
+def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
+    check_layout(settings, ranks)
+    run = RunFolder(Path(settings.run.dir).expanduser())
+    if run.path.exists() and not run.path.is_dir():
+        raise SettingsError(f"run.dir={run.path} is a file; name a folder.")
+    if (run.path / METRICS).exists() and not (run.path / LOCK).exists() and not run.steps():
+        raise CheckpointError(f"{run.path / METRICS} is not from a run of ours and would be lost; set another run.dir.")
+    return run, _open_data(settings.data.path, run)
+
+
+def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
+    """Refuses a checkpoint that these settings and data cannot continue."""
+    if checkpoint := run.latest():
+        saved = checkpoint.settings()
+        keys = [*_shape_keys(settings), "run.seed", "train.batch_rows"]
+        changes = _changes(saved, settings, [*keys, "run.init_from"] if settings.run.init_from else keys)
+        changes += _tokenizer_change(checkpoint, dataset)
+        if checkpoint.provenance.data_fingerprint != dataset.fingerprint:
+            changes.append(f"data.path={settings.data.path} is another data set than {saved['data.path']} was")
+        if changes:
+            raise SettingsError(
+                f"Cannot resume {run.path}: {'; '.join(changes)}. Change that back, or set another run.dir for a new "
+                f"run, with run.init_from={run.path} if it should start from these weights."
+            )
+        return Start(checkpoint, resumes=True)
+    if not settings.run.init_from:
+        return Start(None, resumes=False)
+    checkpoint = find_checkpoint(Path(settings.run.init_from).expanduser())
+    if changes := _changes(checkpoint.settings(), settings, _shape_keys(settings)) + _tokenizer_change(
+        checkpoint, dataset
+    ):
+        raise SettingsError(
+            f"run.init_from={settings.run.init_from} does not fit this run: {'; '.join(changes)}. Use its model "
+            f"settings, and data from `mome prepare --tokenizer {checkpoint.folder}`."
+        )
+    return Start(checkpoint, resumes=False)
+
+
+def _open_data(path: str, run: RunFolder) -> Dataset:
+    if not path:
+        raise SettingsError(
+            f"data.path is not set. Add --data.path DIR with a folder from `mome prepare`, or --data.path {PYTHON_TEXT}."
+        )
+    if path != PYTHON_TEXT:
+        return Dataset(Path(path).expanduser())
+    from mome_data.python_text import prepare_python_text
+
+    prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
+    return Dataset(run.path / "data")
+
+
+def _shape_keys(settings: Settings) -> list[str]:
+    sections = ("model.", "memory.kind") if settings.memory.kind == "none" else ("model.", "memory.")
+    return [key for key in settings.flat() if key.startswith(sections)]
+
+
+def _changes(saved: dict[str, Any], settings: Settings, keys: list[str]) -> list[str]:
+    # A key that is newer than the checkpoint had its default there.
+    before, now = Settings().flat() | saved, settings.flat()
+    return [f"{key} is {now[key]!r} but was {before[key]!r}" for key in keys if now[key] != before[key]]
+
+
+def _tokenizer_change(checkpoint: Checkpoint, dataset: Dataset) -> list[str]:
+    same = checkpoint.provenance.tokenizer_fingerprint == dataset.tokenizer_fingerprint
+    return [] if same else ["data.path has another tokenizer"]

@@ -1,0 +1,83 @@
+"""Recipes: TOML files of settings, built in or the user's, with overrides from the command line."""
+
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_mome.settings.build import build_settings, parse_values, suggestion
+from megatron_mome.settings.schema import Settings, SettingsError
+
+_BUILT_IN = Path(__file__).parent / "recipes"
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+
+
+def settings_from(arguments: Sequence[str]) -> Settings:
+    """From one RECIPE and any number of `--section.key VALUE`, in any order."""
+    recipes, overrides = split_arguments(arguments)
+    if len(recipes) != 1:
+        raise SettingsError(f"Expected one recipe and then --section.key VALUE pairs, but found the recipes {recipes}.")
+    return load_recipe(recipes[0], overrides)
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    recipes, overrides = [], {}
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("--"):
+            recipes.append(word)
+            continue
+        key, equals, value = word[2:].partition("=")
+        given = value if equals else next(words, None)
+        if given is None or (not equals and given.startswith("--")):
+            raise SettingsError(f"--{key} has no value; write --section.key VALUE.")
+        overrides[key.replace("-", "_")] = given
+    return recipes, parse_values(overrides)
+
+
+def load_recipe(recipe: str, overrides: dict[str, Any]) -> Settings:
+    path = _locate(recipe, Path())
+    values = _read(path, ()) | overrides
+    return build_settings(values | {"run.dir": values.get("run.dir") or f"runs/{path.stem}"})
+
+
+def _locate(recipe: str, beside: Path) -> Path:
+    known = built_in_recipes()
+    path = known.get(recipe, beside / Path(recipe).expanduser())
+    if not path.exists() or path.is_dir():
+        raise SettingsError(
+            f"{recipe} is neither a file nor a built-in recipe.{suggestion(recipe, known)} `mome recipes` lists those."
+        )
+    return path
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise SettingsError(f"{path} extends itself; remove one of the `extends` lines that lead back to it.")
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        base = content.pop("extends", None)
+        values = parse_values(dict(_flatten(content)))
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f"{path} is not valid TOML: {error}. It must be UTF-8, with text in straight quotes "
+            "and Windows paths in 'single quotes'."
+        ) from error
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from error
+    if base is None:
+        return values
+    return _read(_locate(str(base), path.parent), (*extended_by, path.resolve())) | values
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

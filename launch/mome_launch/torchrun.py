@@ -1,0 +1,58 @@
+"""Starts a run's ranks on this machine."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+
+from mome_launch.failure import USER_ERRORS
+
+
+def launch_ranks(arguments: Sequence[str], ranks: int) -> int:
+    """Run `mome ARGUMENTS` under torchrun, and return the exit status."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    # One machine needs no other interface, and its host name may not resolve.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    logging.disable(logging.ERROR)  # torchrun's account of a failure would bury the cause
+    with tempfile.TemporaryDirectory(prefix="mome-") as logs:
+        options = [f"--nproc-per-node={ranks}", f"--log-dir={logs}", "--local-addr=127.0.0.1"]
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]
+        try:
+            # torchrun reads a `$` in an argument as the start of a macro.
+            torchrun.main(
+                [*options, *rendezvous, "-m", "--", "mome_launch", *(a.replace("$", "$$") for a in arguments)]
+            )
+        except ChildFailedError as error:
+            print(_cause(list(error.failures.values())), file=sys.stderr)
+            return 1
+        except SignalException as error:
+            return 128 + error.sigval
+    return 0
+
+
+def _cause(failures: list[ProcessFailure]) -> str:
+    recorded = [failure for failure in failures if isinstance(failure.message, dict)]
+    silent = [failure for failure in failures if failure not in recorded]
+    # SIGTERM is how torchrun ends the bystanders.
+    killed = [failure for failure in silent if failure.exitcode != -signal.SIGTERM]
+    if killed or not recorded:
+        failure = (killed or silent)[0]
+        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
+        hint = ", perhaps for want of memory" if failure.exitcode == -signal.SIGKILL else ""
+        return f"error: rank {failure.local_rank} {how}{hint}. Run the command again to resume."
+    first = min(recorded, key=lambda failure: failure.timestamp)
+    record: dict = first.message  # type: ignore[assignment]
+    kind, _, text = record["message"].partition(": ")
+    if kind in {error.__name__ for error in (*USER_ERRORS, *OSError.__subclasses__())}:
+        return f"error: {text}"
+    cause = f"{record['extraInfo']['py_callstack']}error on rank {first.local_rank}: {record['message']}"
+    if "Timed out" in text:
+        cause += "\nA rank stalled: the others waited half of run.timeout for it. Run the command again to resume."
+    return cause

@@ -1,0 +1,1 @@
+"""How dense weights are spread over the job."""

@@ -1,0 +1,64 @@
+"""Runs a model over a growing sequence, each token once."""
+
+import torch
+from torch import Tensor
+
+from megatron_mome.model.transformer import Transformer
+
+_PREFILL_TOKENS = 512
+
+
+class RingCache:
+    """Keys and values in buffers of a fixed size, where new positions replace those that attention no longer sees."""
+
+    def __init__(self, model: Transformer, capacity: int) -> None:
+        config = model.config
+        self.keys, self.values = model.head.new_zeros(2, config.layers, 1, config.kv_heads, capacity, config.head_dim)
+        # An empty place holds a position too far back to be seen.
+        self.positions = torch.full((capacity,), -config.context - 1, device=model.head.device)
+        self._places = self.positions[:0]
+
+    def reserve(self, positions: Tensor) -> None:
+        """Say which positions the next forward pass stores."""
+        self._places = positions % len(self.positions)
+        self.positions.index_copy_(0, self._places, positions)
+
+    def update(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return self.keys[layer].index_copy_(2, self._places, keys), self.values[layer].index_copy_(
+            2, self._places, values
+        )
+
+
+class Decoder:
+    """Feeds one sequence of at most `length` tokens. On a GPU, single tokens replay a CUDA graph."""
+
+    def __init__(self, model: Transformer, length: int) -> None:
+        self.model, self.device = model, model.head.device
+        capacity = min(length, model.config.context + _PREFILL_TOKENS)
+        self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
+        self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @torch.no_grad()
+    def feed(self, tokens: Tensor) -> Tensor:
+        """Append tokens [n], and return the fp32 logits of the token after them, valid until the next call."""
+        if self._graph is not None and len(tokens) == 1:
+            self._token.copy_(tokens)
+            self._graph.replay()
+            return self._logits
+        for chunk in tokens.split(_PREFILL_TOKENS):
+            logits = self._forward(chunk)
+        if self.device.type == "cuda" and len(tokens) == 1:
+            # That call has compiled the kernels for one token, which capture cannot do. Capture runs nothing.
+            self._token, self._graph = tokens.clone(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._logits = self._forward(self._token)
+        return logits
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        positions = self._seen + torch.arange(len(tokens), device=self.device)
+        self._seen += len(tokens)
+        self._cache.reserve(positions)
+        mask = self.model.visible(positions, self._cache.positions)
+        hidden = self.model(tokens[None], positions=positions, mask=mask, cache=self._cache)
+        return self.model.logits(hidden[0, -1])

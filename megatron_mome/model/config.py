@@ -1,0 +1,40 @@
+"""The shape of a model."""
+
+from dataclasses import dataclass
+
+# Matrix units are fastest on sizes that are a multiple of this.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    context: int
+    layers: int
+    width: int
+    head_dim: int
+    kv_heads: int
+    slots: int = 0  # 0: no memory
+    top_k: int = 2
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_dim
+
+    @property
+    def padded_vocab(self) -> int:
+        return self.vocab_size + -self.vocab_size % ALIGNMENT
+
+    @property
+    def memory_layers(self) -> range:
+        """Every other layer, counted from the last."""
+        return range((self.layers - 1) % 2, self.layers if self.slots else 0, 2)
+
+    @property
+    def table_shape(self) -> tuple[int, int, int]:
+        return self.padded_vocab, self.slots, self.head_dim
+
+    @property
+    def table_names(self) -> dict[int, str]:
+        """The parameter name of each memory layer's table."""
+        return {layer: f"blocks.{layer}.attention.memory.table" for layer in self.memory_layers}

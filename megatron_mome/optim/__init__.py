@@ -1,0 +1,1 @@
+"""Muon, AdamW, their groups and schedules, and the global norm."""

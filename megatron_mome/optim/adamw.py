@@ -1,0 +1,65 @@
+"""AdamW in PyTorch: for dense weights, and for a table whose gradient covers only some rows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+# A block's weights, moments and gradient stay in a CPU's cache together.
+_BLOCK_ELEMENTS = 2**19
+
+
+def dense_update(
+    weights: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    grads: list[Tensor],
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    step: int,
+) -> None:
+    """One fused step in place. `step` counts from 1."""
+    done = torch.full((len(weights),), step - 1.0, device=weights[0].device).unbind()
+    adamw(
+        weights,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        [],
+        list(done),
+        fused=True,
+        amsgrad=False,
+        beta1=betas[0],
+        beta2=betas[1],
+        lr=lr,
+        weight_decay=weight_decay,
+        eps=eps,
+        maximize=False,
+    )
+
+
+def table_update(
+    weight: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    grad: Tensor,
+    rows: Tensor,
+    *,
+    grad_scale: float = 1.0,
+    **rule: Any,
+) -> None:
+    """The twin of `mome_kernels.table_update`: rows outside the sorted `rows` take a step with a zero gradient."""
+    block_rows = max(1, _BLOCK_ELEMENTS // math.prod(weight.shape[1:]))
+    starts = range(0, len(weight), block_rows)
+    bounds = torch.searchsorted(rows, rows.new_tensor([*starts, len(weight)])).tolist()
+    scratch = torch.empty_like(weight[:block_rows])
+    for start, low, high in zip(starts, bounds, bounds[1:], strict=False):
+        block = slice(start, start + block_rows)
+        dense = scratch[: len(weight[block])].zero_()
+        dense.index_add_(0, rows[low:high] - start, grad[low:high], alpha=grad_scale)
+        dense_update([weight[block]], [exp_avg[block]], [exp_avg_sq[block]], [dense], **rule)

@@ -1,0 +1,62 @@
+"""The rates, betas and decay of every group of parameters at every step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.settings.schema import Settings
+
+# The paper's rates were tuned at this size.
+_BASE_WIDTH, _BASE_LAYERS, _BASE_BATCH_TOKENS = 768, 12, 524_288
+_ADAM_EPS = 1e-10
+
+
+@dataclass(frozen=True)
+class AdamGroup:
+    lr: float
+    betas: tuple[float, float] = (0.8, 0.95)
+    weight_decay: float = 0.0
+
+
+class Schedule:
+    """Steps count from 0 here."""
+
+    def __init__(self, settings: Settings, config: ModelConfig) -> None:
+        optim = settings.optim
+        batch = width = depth = 1.0
+        if optim.scale:
+            batch = math.sqrt(settings.train.batch_rows * config.context / _BASE_BATCH_TOKENS)
+            width = math.sqrt(_BASE_WIDTH / config.width)
+            depth = (_BASE_LAYERS / config.layers) ** 2
+        self.steps = settings.train.steps
+        self.warmup, self.warmdown = round(optim.warmup * self.steps), round(optim.warmdown * self.steps)
+        self.matrix_lr, self.matrix_decay = optim.matrix_lr * batch, optim.matrix_decay * depth
+        # By parameter role. Every other parameter is a matrix for Muon.
+        self.adam_groups = {
+            "embedding": AdamGroup(optim.embedding_lr * batch * width),
+            "head": AdamGroup(optim.head_lr * batch * width),
+            "table": AdamGroup(optim.table_lr * batch * width, (0.8, 0.995), optim.table_decay),
+            "router_bias": AdamGroup(optim.vector_lr * batch * width),
+            "residual_scale": AdamGroup(optim.residual_lr * batch),
+            "skip_scale": AdamGroup(optim.skip_lr * batch, (0.96, 0.95)),
+        }
+
+    def multiplier(self, step: int) -> float:
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        if step <= self.steps - self.warmdown:
+            return 1.0
+        return (self.steps - step) / self.warmdown
+
+    def adam(self, role: str, step: int) -> dict[str, Any]:
+        group = self.adam_groups[role]
+        lr = group.lr * self.multiplier(step)
+        return {"lr": lr, "betas": group.betas, "eps": _ADAM_EPS, "weight_decay": group.weight_decay}
+
+    def muon(self, step: int) -> dict[str, float]:
+        return {
+            "lr": self.matrix_lr * self.multiplier(step),
+            "momentum": 0.85 + 0.10 * min(step / 300, 1),
+            "decay": self.matrix_decay * (1 - step / self.steps),
+        }

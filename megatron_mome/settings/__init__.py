@@ -1,0 +1,1 @@
+"""Typed run settings. Nothing here imports torch."""

@@ -1,0 +1,111 @@
+"""Every setting of a run, with its default, meaning and range. Defaults are the paper's."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+PYTHON_TEXT = "builtin:python"
+
+
+class SettingsError(Exception):
+    """A setting cannot be used. The message names the key, the value and a way out."""
+
+
+def setting(default: Any, meaning: str, least: float = 0, most: float | None = None) -> Any:
+    """A field. `least` and `most` bound a number."""
+    return field(default=default, metadata={"meaning": meaning, "least": least, "most": most})
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    dir: str = setting("", "The run's folder; runs/RECIPE if empty")
+    seed: int = setting(42, "Fixes the initial weights and the sample order", most=2**63 - 1)
+    stop_after: int = setting(0, "Save and stop at this step, with the schedule unchanged; 0 runs to the end")
+    init_from: str = setting("", "A run or checkpoint whose weights a new run starts from")
+    timeout: float = setting(1800.0, "Seconds within which a stalled rank ends the job", least=1, most=10**7)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one")
+    sample_prompt: str = setting("", "If set, a finished run prints its continuation of this text")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: str = setting("", f"A folder from `mome prepare`, or {PYTHON_TEXT} for this Python's own text")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    layers: int = setting(12, "Transformer blocks", least=1)
+    width: int = setting(0, "Channels; 0 is 64 x layers, rounded up to whole heads")
+    head_dim: int = setting(128, "Channels of an attention head, and of a memory slot", least=2)
+    kv_heads: int = setting(0, "Key/value heads; 0 is one for each query head")
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    kind: Literal["none", "mome"] = setting("none", "The memory in every other layer, counted from the last")
+    slots: int = setting(6, "M: slots in a token's row", least=1, most=256)
+    top_k: int = setting(2, "K: slots that a head reads; weighted by softmax at 1, by normalised sigmoids above", 1)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int = setting(6450, "Optimizer steps; the schedules stretch to it", least=1)
+    batch_rows: int = setting(256, "Rows of a step, over all ranks", least=1)
+    micro_rows: int = setting(32, "Most rows that a rank computes at once; lower it to save memory", least=1)
+    dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")
+    compile: Literal["auto", "true", "false"] = setting("auto", "Use torch.compile; auto does on a GPU")
+    kernels: Literal["auto", "triton", "torch"] = setting(
+        "auto", "auto is triton on a GPU or with TRITON_INTERPRET=1, else torch"
+    )
+
+
+@dataclass(frozen=True)
+class OptimSettings:
+    scale: bool = setting(True, "Scale rates with width and batch, and Muon's decay with depth, as the paper does")
+    matrix_lr: float = setting(0.02, "Muon's rate: attention, feed-forward, routers and gates")
+    matrix_decay: float = setting(0.2, "Muon's cautious weight decay")
+    embedding_lr: float = setting(0.3, "AdamW's rate for the token embedding")
+    head_lr: float = setting(0.004, "AdamW's rate for the output head")
+    table_lr: float = setting(0.2, "AdamW's rate for memory tables")
+    table_decay: float = setting(0.001, "AdamW's weight decay for memory tables")
+    vector_lr: float = setting(0.02, "AdamW's rate for router biases")
+    residual_lr: float = setting(0.005, "AdamW's rate for each block's scale on the residual stream")
+    skip_lr: float = setting(0.5, "AdamW's rate for each block's scale on the embedding")
+    warmup: float = setting(0.0, "Share of the steps over which rates rise", most=1)
+    warmdown: float = setting(0.4, "Share of the steps over which rates fall to zero", most=1)
+    clip: float = setting(0.0, "Largest global gradient norm; 0 does not clip")
+    max_skips: int = setting(10, "Steps in a row with a non-finite gradient that end the run", least=1)
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    every: int = setting(500, "Steps between validations; 0 validates only at the end")
+    tokens: int = setting(20_971_520, "Most tokens of a validation, rounded up to rows; 0 takes them all")
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: int = setting(500, "Steps between checkpoints; 0 saves only when the run stops")
+    keep: int = setting(2, "Newest checkpoints that are kept; 0 keeps all")
+    keep_every: int = setting(0, "Also keep every checkpoint whose step is a multiple of this")
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    engine: Literal["auto", "single", "megatron"] = setting("auto", "auto is megatron above one rank")
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings = RunSettings()
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    memory: MemorySettings = MemorySettings()
+    train: TrainSettings = TrainSettings()
+    optim: OptimSettings = OptimSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    parallel: ParallelSettings = ParallelSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Values by `section.key`."""
+        return {f"{section}.{key}": value for section, keys in asdict(self).items() for key, value in keys.items()}

@@ -1,0 +1,1 @@
+"""Lookup tables, sharded by rows over the job."""

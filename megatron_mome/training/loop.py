@@ -1,0 +1,44 @@
+"""The training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_mome.training.errors import DivergedError
+from megatron_mome.training.trainer import Trainer
+
+# Maps sample numbers to their token rows [n, seq + 1].
+Samples = Callable[[range], np.ndarray]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int  # from 1
+    loss: float
+    grad_norm: float
+    lr_scale: float
+    tokens_per_s: float
+    skipped: bool
+
+
+def run_steps(trainer: Trainer, samples: Samples, last_step: int) -> Iterator[StepResult]:
+    """Train up to `last_step`. The caller logs, evaluates and saves between steps, off the steps' clock."""
+    batcher, skips = trainer.batcher, 0
+    upcoming = batcher.prepare(samples(batcher.samples(trainer.steps_done)))
+    for index in range(trainer.steps_done, last_step):
+        started, batch = time.perf_counter(), upcoming
+        totals = trainer.compute_gradients(batch)
+        if index + 1 < last_step:
+            # The host plans the next step while the GPU still works on this one.
+            upcoming = batcher.prepare(samples(batcher.samples(index + 1)))
+        loss, norm = totals.tolist()
+        skips = 0 if trainer.apply_gradients(batch, norm) else skips + 1
+        if skips >= trainer.settings.optim.max_skips:
+            raise DivergedError(
+                f"The gradient was not finite in steps {index + 2 - skips} to {index + 1} (optim.max_skips={skips}). "
+                "Resume from an earlier checkpoint with lower rates or with optim.clip."
+            )
+        speed = batch.scored_tokens / (time.perf_counter() - started)
+        yield StepResult(index + 1, loss, norm, trainer.schedule.multiplier(index), speed, skipped=skips > 0)
