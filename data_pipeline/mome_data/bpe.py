@@ -1,10 +1,12 @@
 """Byte-level BPE: training it, and how a Hugging Face `tokenizer.json` spells it."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
-import rustbpe
+import rustbpe  # type: ignore[import-untyped]
 
 # GPT-4's pattern with runs of digits capped at two, as in nanochat.
 SPLIT_PATTERN = (
@@ -17,6 +19,7 @@ SPECIAL_TOKENS = (
 )
 MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 
+_RUN_CHARS = 128
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 PRE_TOKENIZER = {
     "type": "Sequence",
@@ -43,7 +46,8 @@ def unspell(spelling: str) -> bytes:
 def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     """The `tokenizer.json` of a BPE trained on `texts`. It is smaller than asked if they run out of pairs to merge."""
     trainer = rustbpe.Tokenizer()
-    trainer.train_from_iterator(iter(texts), vocab_size - len(SPECIAL_TOKENS), buffer_size=256, pattern=SPLIT_PATTERN)
+    pieces = (piece for text in texts for piece in _cut_long_runs(text))
+    trainer.train_from_iterator(pieces, vocab_size - len(SPECIAL_TOKENS), buffer_size=256, pattern=SPLIT_PATTERN)
     ranks = {bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}
     spec = {
         "version": "1.0",
@@ -66,18 +70,30 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
 def last_merge(token: bytes, ranks: Mapping[bytes, int]) -> tuple[bytes, ...]:
     """The two parts left when `token`'s bytes are merged lowest rank first, or more if merging gets stuck."""
     parts = [token[at : at + 1] for at in range(len(token))]
-    while len(parts) > 2:
-        joins = [(ranks[pair], at) for at in range(len(parts) - 1) if (pair := parts[at] + parts[at + 1]) in ranks]
-        if not joins:
-            break
-        _, at = min(joins)
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    joins = [ranks.get(left + right, math.inf) for left, right in pairwise(parts)]
+    while len(parts) > 2 and (lowest := min(joins)) < math.inf:
+        at = joins.index(lowest)
+        parts[at] += parts.pop(at + 1)
+        del joins[at]
+        for changed in range(max(at - 1, 0), min(at + 1, len(joins))):
+            joins[changed] = ranks.get(parts[changed] + parts[changed + 1], math.inf)
     return tuple(parts)
 
 
 def special_token(name: str, token_id: int) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": token_id, "content": name, **flags, "special": True}
+
+
+def _cut_long_runs(text: str) -> Iterator[str]:
+    """Cut where a stretch has no space, or nothing else, so that no token grows to the length of a page."""
+    start = 0
+    for stop in range(_RUN_CHARS, len(text), _RUN_CHARS):
+        stretch = text[stop - _RUN_CHARS : stop]
+        if " " not in stretch or stretch.isspace():
+            yield text[start:stop]
+            start = stop
+    yield text[start:]
 
 
 def _leading_bos(bos_id: int) -> dict[str, Any]:

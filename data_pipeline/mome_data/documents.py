@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
@@ -29,6 +30,7 @@ _Record = tuple[int, Any]  # A line or row number, and the value of the text fie
 class Block:
     """Consecutive documents of one file. `digests` identify their content, and `sizes` are in UTF-8 bytes."""
 
+    path: Path
     start: Position
     share_read: float = 0.0
     texts: list[str] = field(default_factory=list)
@@ -89,7 +91,7 @@ def _file_blocks(file: SourceFile, raw: pa.NativeFile, text_field: str, start: P
         lines = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         records = _text_records(file, lines) if file.kind == "text" else _json_records(file, lines, text_field)
 
-    block, size = Block(start), 0
+    block, size = Block(file.path, start), 0
     for count, (line, text) in enumerate(islice(records, start[1], None), start[1] + 1):
         if text is None:
             block.null += 1
@@ -104,7 +106,7 @@ def _file_blocks(file: SourceFile, raw: pa.NativeFile, text_field: str, start: P
         if size >= _BLOCK_BYTES or count - block.start[1] >= _BLOCK_RECORDS:
             block.share_read = count / table.metadata.num_rows if file.kind == "parquet" else raw.tell() / file.size
             yield block
-            block, size = Block((start[0], count)), 0
+            block, size = Block(file.path, (start[0], count)), 0
     block.share_read = 1.0
     yield block
 

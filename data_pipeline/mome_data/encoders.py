@@ -1,7 +1,10 @@
 """The libraries that turn text into ids. All of them release the GIL while they work."""
 
 import json
+import os
+import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ Encoder = Callable[[list[str]], list[np.ndarray]]
 # Release 1 of tokenizers has a new API, and outruns tiktoken. Earlier ones are several times slower than tiktoken.
 TOKENIZERS_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
+_LONGEST_RUN = 2**19
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -25,10 +29,10 @@ def tokenizers_encoder(spec: dict[str, Any]) -> Encoder:
     if TOKENIZERS_COMPILES:
         compiled = tokenizer.compile()
         return lambda texts: [
-            np.array(encoding.ids, np.uint32) for encoding in compiled.encode_batch(texts, encode_special_tokens=True)
+            np.from_dlpack(each.ids_dlpack) for each in compiled.encode_batch(texts, encode_special_tokens=True)
         ]
     tokenizer.encode_special_tokens = True
-    return lambda texts: [np.array(encoding.ids, np.uint32) for encoding in tokenizer.encode_batch_fast(texts)]
+    return lambda texts: [np.array(each.ids, np.int64) for each in tokenizer.encode_batch_fast(texts)]
 
 
 def tiktoken_encoding(spec: dict[str, Any]) -> tiktoken.Encoding | None:
@@ -43,7 +47,7 @@ def tiktoken_encoding(spec: dict[str, Any]) -> tiktoken.Encoding | None:
     options = [model.get(name) for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix")]
     if pattern is None or spec["normalizer"] or any(options) or not all(token["special"] for token in added):
         return None
-    specials = {token["content"] for token in added}
+    specials = {token["content"]: token["id"] for token in added}
     ranks = {unspell(token): rank for token, rank in model["vocab"].items() if token not in specials}
     merges = [tuple(map(unspell, pair.split(" ") if isinstance(pair, str) else pair)) for pair in model["merges"]]
     merged_ids = [ranks.get(b"".join(pair), -1) for pair in merges]
@@ -54,7 +58,8 @@ def tiktoken_encoding(spec: dict[str, Any]) -> tiktoken.Encoding | None:
         and -1 not in merged_ids
         and all(last_merge(token, ranks) in listed for token in ranks if len(token) > 1)
     ):
-        return tiktoken.Encoding("mome", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+        # No special token is ever emitted, but with none at all tiktoken's search for them stops at every character.
+        return tiktoken.Encoding("mome", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
     return None
 
 
@@ -63,14 +68,23 @@ def fastest_encoder(spec: dict[str, Any], reference: Encoder) -> Encoder:
     encoding = None if TOKENIZERS_COMPILES else tiktoken_encoding(spec)
     if encoding is None:
         return reference
+    return lambda texts: [encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
 
-    def encode(texts: list[str]) -> list[np.ndarray]:
-        try:
-            return [encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
-        except ValueError:  # tiktoken's regex engine runs out of stack on about a million spaces in a row.
-            return reference(texts)
 
-    return encode
+def encodable_pieces(text: str) -> list[str]:
+    """`text`, cut only inside huge runs of whitespace: the regex engines run out of stack at about a million."""
+    if len(text) <= _LONGEST_RUN:
+        return [text]
+    runs = re.finditer(r"\s{256,}", text)
+    cuts = [cut for run in runs for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)]
+    return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+
+
+def limit_threads(count: int) -> None:
+    """Cap the thread pools that the tokenizer libraries keep, for the whole process. Call it before they are used."""
+    os.environ["RAYON_NUM_THREADS"] = str(count)
+    if TOKENIZERS_COMPILES:
+        tokenizers.set_max_threads(count)
 
 
 def _split_pattern(pre_tokenizer: dict[str, Any] | None) -> str | None:

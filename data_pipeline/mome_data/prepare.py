@@ -8,6 +8,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,15 @@ class Report:
     train: SplitCounts
     val: SplitCounts | None
     ignored_files: list[str]
+
+
+class _Encoded(NamedTuple):
+    """A block, and the number, size and ids of the documents that are kept."""
+
+    block: Block
+    documents: int
+    text_bytes: int
+    ids: np.ndarray
 
 
 def prepare(
@@ -192,9 +202,9 @@ class _Job:
         with (self._workspace.scratch / "rows").open("w+b") as scratch:
             folder = self._workspace.out / name
             packer = Packer(folder, scratch, row_format, self._inputs["shard_bytes"], bookmark.shards, bookmark.ids)
-            for block, documents, text_bytes, ids in self._encode(blocks, tokenizer, excluded):
+            for block, documents, text_bytes, ids in self._encode_in_order(blocks, tokenizer, excluded):
                 ids_before, shards_before = packer.position, len(packer.shards)
-                packer.add(ids.result())
+                packer.add(ids)
                 # This block completed a shard, so the next shard's first id lies in it too.
                 if len(packer.shards) > shards_before:
                     self._workspace.save_bookmark(name, Bookmark(block.start, ids_before, counts, packer.shards))
@@ -207,22 +217,30 @@ class _Job:
         rows = sum(shard.rows for shard in packer.shards)
         return replace(counts, tokens=packer.position - 1, rows=rows), packer.shards
 
-    def _encode(
+    def _encode_in_order(
         self, blocks: Iterable[Block], tokenizer: Tokenizer, excluded: np.ndarray
-    ) -> Iterator[tuple[Block, int, int, Future[np.ndarray]]]:
-        """Each block in order, with the number, size and ids of its kept documents. A few are encoded ahead."""
-        pending: deque[tuple[Block, int, int, Future[np.ndarray]]] = deque()
+    ) -> Iterator[_Encoded]:
+        tokenizer.encode_documents([], 0)  # Builds the encoder once, and not in every thread.
+        # Executor.map would read the whole corpus ahead.
+        pending: deque[Future[_Encoded]] = deque()
         for block in blocks:
-            texts, size = block.without(excluded)
-            pending.append((block, len(texts), size, self._pool.submit(tokenizer.encode_documents, texts, size)))
+            pending.append(self._pool.submit(_encode, block, tokenizer, excluded))
             if len(pending) > self._blocks_ahead:
-                yield pending.popleft()
-        yield from pending
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
     def _read(self, stage: str, files: list[SourceFile], start: Position = (0, 0)) -> Iterator[Block]:
         for block in read_blocks(files, self._inputs["text_field"], start):
             self._progress(stage, block.share_read)
             yield block
+
+
+def _encode(block: Block, tokenizer: Tokenizer, excluded: np.ndarray) -> _Encoded:
+    texts, text_bytes = block.without(excluded)
+    try:
+        return _Encoded(block, len(texts), text_bytes, tokenizer.encode_documents(texts, text_bytes))
+    except DataError as error:
+        raise DataError(f"{block.path}: {error}") from error
 
 
 def _check_settings(vocab_size: int | None, seq_len: int, workers: int) -> None:

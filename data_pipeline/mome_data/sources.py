@@ -41,6 +41,8 @@ def find_files(sources: Sequence[str | Path], out: Path) -> tuple[list[SourceFil
     files: dict[Path, SourceFile] = {}
     ignored: list[Path] = []
     for source in sources:
+        if Path(source).expanduser().resolve().is_relative_to(out.resolve()):
+            raise DataError(f"--out {out} holds the source {source}. Give a new or empty folder.")
         found, passed_over = _expand(source, out.resolve())
         if not found:
             raise DataError(f"{source} holds no source files. {_SUPPORTED}.")
@@ -56,7 +58,7 @@ def fingerprint_files(files: Sequence[SourceFile], pool: Executor) -> str:
 
 def _digest(file: SourceFile) -> str:
     with file.path.open("rb") as stream:
-        return file.kind + hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file.kind + hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _expand(source: str | Path, out: Path) -> tuple[list[SourceFile], list[Path]]:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mome_data.bpe import BOS, special_token, unspell
-from mome_data.encoders import Encoder, fastest_encoder, tokenizers_encoder
+from mome_data.encoders import Encoder, encodable_pieces, fastest_encoder, tokenizers_encoder
 from mome_data.errors import DataError
 from mome_data.files import fingerprint
 from mome_data.manifest import TOKENIZER_NAME
@@ -81,7 +82,7 @@ class Tokenizer:
             expected = text.encode()
         except UnicodeEncodeError as error:
             raise DataError(f"The text is not valid Unicode at character {error.start}. Give it as UTF-8.") from error
-        ids: list[int] = self._encoder([text])[0].tolist()
+        ids: list[int] = np.concatenate(self._encoder(encodable_pieces(text))).tolist()
         if (kept := self._join(ids)) != expected:
             at = next((at for at, (a, b) in enumerate(zip(expected, kept, strict=False)) if a != b), len(kept))
             near = expected[max(at - 10, 0) : at + 10].decode(errors="ignore")
@@ -89,9 +90,14 @@ class Tokenizer:
         return ids
 
     def encode_documents(self, texts: list[str], text_bytes: int) -> np.ndarray:
-        """The ids of `texts`, each led by BOS, as one uint32 array. `text_bytes` is their size in UTF-8."""
-        bos = np.array([self.bos_id], np.uint32)
-        ids = np.concatenate([bos[:0], *(part for ids in self._bulk_encoder(texts) for part in (bos, ids))])
+        """The ids of `texts`, each led by BOS, as one int64 array. `text_bytes` is their size in UTF-8."""
+        documents = [encodable_pieces(text) for text in texts]
+        encoded = iter(self._bulk_encoder([piece for pieces in documents for piece in pieces]))
+        bos = np.array([self.bos_id], np.int64)
+        parts = [bos[:0]]
+        for pieces in documents:
+            parts += [bos, *islice(encoded, len(pieces))]
+        ids = np.concatenate(parts)
         # Some vocabularies lack a few rare bytes, and drop them without a word. `encode` finds and names the place.
         if self._byte_lengths[ids].sum() != text_bytes:
             for text in texts:
@@ -99,8 +105,8 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without special tokens. Bytes that form no character become U+FFFD."""
-        return self._join(ids).decode(errors="replace")
+        """The text of `ids`, without special tokens or padding. Bytes that form no character become U+FFFD."""
+        return self._join(token_id for token_id in ids if token_id >= 0).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id]

@@ -37,7 +37,7 @@ class Workspace:
 
     def __init__(self, out: Path, inputs: dict[str, Any]) -> None:
         self.out = out
-        self.inputs = inputs | {"format": FORMAT_VERSION}
+        self.inputs: dict[str, Any] = inputs | {"format": FORMAT_VERSION}
         self.scratch = out / UNFINISHED_NAME
         self._inputs_path = self.scratch / "inputs.json"
 

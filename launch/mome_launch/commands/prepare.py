@@ -1,6 +1,5 @@
 """`mome prepare`: text to a data set."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -46,10 +45,11 @@ def prepare(
     as_json: JsonFlag = False,
 ) -> None:
     """Tokenize text and pack it into shards for training. Run it again to go on after an interruption."""
-    if workers is not None:
-        os.environ["RAYON_NUM_THREADS"] = str(workers)  # The tokenizer libraries keep thread pools of their own.
+    from mome_data.encoders import limit_threads
     from mome_data.prepare import prepare as prepare_dataset
 
+    if workers is not None and workers > 0:
+        limit_threads(workers)
     with _progress_bar() if sys.stderr.isatty() else _progress_lines() as progress:
         report = prepare_dataset(
             sources,

@@ -1,0 +1,45 @@
+"""Small corpora, and ways to read a prepared folder back."""
+
+import json
+import random
+
+import numpy as np
+
+from mome_data.dataset import Dataset
+from mome_data.tokenizer import Tokenizer
+
+
+def make_documents(count, seed=0, words=60):
+    rng = random.Random(seed)
+    lexicon = ["".join(rng.choices("etaoinshrdlué", k=rng.randint(1, 7))) for _ in range(400)]
+    return [f"{seed}.{number} " + " ".join(rng.choices(lexicon, k=rng.randint(1, words))) for number in range(count)]
+
+
+def jsonl(texts, field="text"):
+    return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def write_jsonl(path, texts, field="text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(jsonl(texts, field).encode())
+    return path
+
+
+def stream_of(split):
+    """Every id of a split once, in order."""
+    rows = split.rows(np.arange(len(split)))
+    ids = np.concatenate([rows[0, :1], rows[:, 1:].ravel()])
+    return ids[ids >= 0]
+
+
+def documents_of(folder, split="train"):
+    dataset = Dataset(folder)
+    tokenizer = Tokenizer.load(dataset.tokenizer_path)
+    ids = stream_of(getattr(dataset, split))
+    before_first_bos, *documents = np.split(ids, np.flatnonzero(ids == tokenizer.bos_id))
+    assert not len(before_first_bos)
+    return [tokenizer.decode(document) for document in documents]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
