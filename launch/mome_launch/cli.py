@@ -2,7 +2,7 @@
 
 import typer
 
-# TMP from mome_launch.commands.bench_kernel import bench_kernel
+# TMP # TMP from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_train
 from mome_launch.commands.generate import generate
 from mome_launch.commands.prepare import prepare
@@ -29,7 +29,7 @@ def main() -> None:
     app.command()(generate)
     app.command(context_settings=_WITH_SETTINGS)(recipes)
     bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)
-    # TMP bench.command("kernel")(bench_kernel)
+    # TMP # TMP bench.command("kernel")(bench_kernel)
     bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
     app.add_typer(bench, name="bench")

@@ -60,7 +60,12 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         base = content.pop("extends", None)
-        values = parse_values(dict(_flatten(content)))
+        values = dict(_flatten(content))
+        if any(key.endswith(".extends") for key in values):
+            raise SettingsError("`extends` is inside a [section]; move it to the first line.")
+        if base is None and not values:
+            raise SettingsError("it holds no settings. Was it saved?")
+        values = parse_values(values)
     except UnicodeDecodeError as error:
         raise SettingsError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:

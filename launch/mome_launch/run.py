@@ -10,7 +10,6 @@ from megatron_mome.backend import Backend, choose_backend
 from megatron_mome.evaluation.usage import MemoryUsage
 from megatron_mome.parallel.world import World, join_world
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.loop import run_steps
 from mome_checkpoints.lock import RunLock
 from mome_checkpoints.run_folder import RunFolder
 from mome_data.dataset import Dataset
@@ -47,7 +46,7 @@ def train(settings: Settings, run: RunFolder, dataset: Dataset, stream: TextIO) 
         last_step = min(settings.train.steps, settings.run.stop_after or settings.train.steps)
         report = stack.enter_context(RunReport(session, run, start, last_step, stream)) if lock else None
 
-        for result in run_steps(session.trainer, session.samples, last_step):
+        for result in session.steps(last_step):
             values = asdict(result)
             usage: dict[int, MemoryUsage] = {}
             if dataset.val and _is_due(result.step, settings.eval.every, settings.train.steps):

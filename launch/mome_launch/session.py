@@ -1,6 +1,7 @@
 """Wires one rank's trainer to the job's data and checkpoints."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 
 import numpy as np
@@ -10,8 +11,9 @@ from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, held_out_ba
 from megatron_mome.evaluation.usage import MemoryUsage, memory_usage
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
+from megatron_mome.training.loop import StepResult, run_steps
 from megatron_mome.training.trainer import Trainer, model_config
-from mome_checkpoints.manifest import Provenance
+from mome_checkpoints.manifest import TOKENIZER, Provenance
 from mome_checkpoints.run_folder import RunFolder
 from mome_checkpoints.store import load_shards, save_checkpoint
 from mome_data.dataset import Dataset
@@ -32,6 +34,9 @@ class Session:
 
     def samples(self, numbers: range) -> np.ndarray:
         return self.dataset.train.rows(self._order.rows(numbers.start, numbers.stop))
+
+    def steps(self, last_step: int) -> Iterator[StepResult]:
+        return run_steps(self.trainer, self.samples, last_step)
 
     def validate(self) -> tuple[BitsPerByte, dict[int, MemoryUsage]]:
         val, limit = self.dataset.val, self.settings.eval.tokens
@@ -66,6 +71,7 @@ class Session:
         if start.checkpoint is None:
             trainer.initialise()
             return
+        start.checkpoint.verified(TOKENIZER)  # unused here, but damage to one file makes all suspect
         load_shards(start.checkpoint, trainer.weights() | (trainer.optimizer_state() if start.resumes else {}))
         trainer.engine.publish()
         if start.resumes:

@@ -15,7 +15,6 @@ from megatron_mome.model.init import initialise
 from megatron_mome.model.transformer import Transformer, flops_per_token
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.loop import run_steps
 from megatron_mome.training.trainer import model_config
 from mome_data.dataset import Dataset
 from mome_launch.hardware import device_name, peak_flops
@@ -36,7 +35,7 @@ def time_training(recipes: Mapping[str, Settings], dataset: Dataset, steps: int)
             settings, train=replace(settings.train, steps=max(settings.train.steps, _WARM_UP + steps + 1))
         )
         sessions[name] = Session(settings, dataset, Start(None, resumes=False), World(), choose_backend(settings))
-    loops = {name: run_steps(s.trainer, s.samples, s.settings.train.steps) for name, s in sessions.items()}
+    loops = {name: session.steps(session.settings.train.steps) for name, session in sessions.items()}
     seconds = _take_turns({name: partial(next, loop) for name, loop in loops.items()}, steps, backend.device)
     rows = []
     for name, session in sessions.items():

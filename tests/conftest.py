@@ -1,0 +1,41 @@
+import pydoc_data.topics
+
+import pytest
+import torch
+
+from mome_data.prepare import prepare
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """Sums depend on the thread count, and tests compare bits with other processes."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def make_data(tmp_path_factory):
+    """Prepare the start of Python's reference manual. The sizes divide nothing evenly."""
+
+    def make(characters, vocab_size=331, seq_len=23):
+        folder = tmp_path_factory.mktemp("data")
+        text = "\n\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
+        (folder / "train.txt").write_text(text[:characters], encoding="utf-8")
+        (folder / "val.txt").write_text(text[-1500:], encoding="utf-8")
+        prepare(
+            [folder / "train.txt"], folder / "set", val=[folder / "val.txt"], vocab_size=vocab_size, seq_len=seq_len
+        )
+        return folder / "set"
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def data(make_data):
+    """So short that a run crosses the end of an epoch every few steps."""
+    return make_data(2000)

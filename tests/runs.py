@@ -1,0 +1,96 @@
+"""Ways to start a small run: in this process, as a command, or as a function on several ranks."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from mome_checkpoints.run_folder import find_checkpoint
+from mome_launch import run
+from mome_launch.preflight import find_start, preflight
+from mome_launch.recipe_files import load_recipe
+from mome_launch.session import Session
+
+MOME = [sys.executable, "-m", "mome_launch"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
+def values_for(data, folder, **changes):
+    """Settings by key. A double underscore in `changes` stands for the dot."""
+    values = {"data.path": str(data), "run.dir": str(folder), "run.device": "cpu", "train.batch_rows": 11}
+    return values | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+def arguments_for(data, folder, **changes):
+    values = values_for(data, folder, **changes)
+    return ["tiny", *(word for key, value in values.items() for word in (f"--{key}", str(value)))]
+
+
+def train(data, folder, stream=None, **changes):
+    settings = load_recipe("tiny", values_for(data, folder, **changes))
+    return run.train(settings, *preflight(settings, 1), stream or io.StringIO())
+
+
+def open_session(data, folder, joined=None, **changes):
+    """A trainer at the run's newest checkpoint, or at its start."""
+    settings = load_recipe("tiny", values_for(data, folder, **changes))
+    run_folder, dataset = preflight(settings, 1)
+    return Session(settings, dataset, find_start(settings, run_folder, dataset), *(joined or run.join(settings)))
+
+
+def mome(*arguments, env=ENV, **options):
+    command = [*MOME, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **options)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [record["loss"] for record in metrics(folder)]
+
+
+def stored_tensors(path):
+    """Every tensor of a checkpoint, whole, read with stock safetensors."""
+    checkpoint = find_checkpoint(Path(path))
+    tensors = {name: torch.full(shape, torch.nan) for name, shape in checkpoint.shapes.items()}
+    for file, entry in checkpoint.files.items():
+        for name, rows in load_file(checkpoint.folder / file).items() if entry["rows"] else ():
+            tensors[name][slice(*entry["rows"][name])] = rows
+    return tensors
+
+
+def assert_same_bits(got, expected):
+    assert got.keys() == expected.keys()
+    assert [name for name in got if not torch.equal(got[name], expected[name])] == []
+
+
+def relative_error(got, expected):
+    got, expected = got.detach().double().cpu(), expected.detach().double().cpu()
+    return float((got - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def run_ranks(function, ranks, *arguments):
+    """Call function(joined, *arguments) on real processes, and return each rank's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save((function, arguments), Path(folder, "call"))
+        command = [*TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__, folder]
+        env = ENV | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
+        assert done.returncode == 0, done.stderr
+        return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(ranks)]
+
+
+if __name__ == "__main__":
+    function, arguments = torch.load(Path(sys.argv[1], "call"), weights_only=False)
+    joined = run.join(load_recipe("tiny", {"run.device": "cpu", "run.timeout": 240, "parallel.engine": "megatron"}))
+    torch.save(function(joined, *arguments), Path(sys.argv[1], os.environ["RANK"]))
+    joined[0].leave()

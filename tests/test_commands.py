@@ -1,0 +1,62 @@
+"""Whole commands, as a user types them."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from runs import ENV, MOME, arguments_for, losses, metrics, mome, relative_error, stored_tensors, train
+
+
+def test_the_demo_prepares_its_text_learns_and_says_what_to_try(tmp_path):
+    done = mome("train", "demo", "--train.steps", 30, "--eval.tokens", 4096, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    records = metrics(tmp_path / "runs/demo")
+    assert records[-1]["loss"] < records[0]["loss"] - 1.5
+    for part in (f"{records[-1]['val_bpb']:.4f} bits per byte", "Sample:", "mome generate runs/demo", "epochs", "MFU"):
+        assert part in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", [["train"], ["launch", "--nproc", "2"]])
+def test_json_is_alone_on_standard_output(data, tmp_path, command):
+    summary = json.loads(mome(*command, *arguments_for(data, tmp_path, train__steps=2), "--json").stdout)
+    assert (summary["step"], summary["finished"], summary["val_bpb"]) == (2, True, metrics(tmp_path)[-1]["val_bpb"])
+
+
+def test_a_terminal_gets_a_live_display(data, tmp_path):
+    screen, terminal = pty.openpty()
+    command = [*MOME, "train", *arguments_for(data, tmp_path / "[bold]run")]
+    job = subprocess.Popen(command, stdout=terminal, env=ENV | {"TERM": "xterm", "COLUMNS": "100"})
+    os.close(terminal)
+    shown = b""
+    while b"tensorboard" not in shown:
+        shown += os.read(screen, 4096)
+    assert job.wait(60) == 0
+    for part in (b"\x1b[2K", b"step 20/20", b"tokens/s", b"left", b"[bold]run/checkpoints/step-20"):
+        assert part in shown
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels only for Linux")
+def test_a_run_through_the_interpreted_kernels_equals_the_plain_one(data, tmp_path):
+    changes = {"train__steps": 5, "train__batch_rows": 2, "train__micro_rows": 1, "model__layers": 2, "eval__tokens": 1}
+    for name in ("plain", "fused"):
+        train(data, tmp_path / name, run__stop_after=3, **changes)
+    train(data, tmp_path / "plain", **changes)
+    done = mome("train", *arguments_for(data, tmp_path / "fused", **changes), env=ENV | {"TRITON_INTERPRET": "1"})
+    assert "triton kernels" in done.stdout, done.stderr
+    assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "plain"), rel=1e-5)
+    expected = stored_tensors(tmp_path / "plain")
+    for name, tensor in stored_tensors(tmp_path / "fused").items():
+        assert relative_error(tensor, expected[name]) < 1e-3, name
+
+
+@pytest.mark.parametrize(("kind", "figure"), [("train", "tokens_per_s"), ("decode", "token_ms")])
+def test_benchmarks_report_each_recipe(data, tmp_path, kind, figure):
+    (tmp_path / "dense.toml").write_text('extends = "tiny"\nmemory.kind = "none"')
+    arguments = ["dense.toml", "tiny", "--data", data, "--rounds", 1, "--train.batch_rows", 2, "--json"]
+    results = json.loads(mome("bench", kind, *arguments, cwd=tmp_path).stdout)["results"]
+    assert [row["recipe"] for row in results if row[figure] > 0] == ["dense.toml", "tiny"]

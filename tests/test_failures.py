@@ -1,0 +1,164 @@
+"""Jobs that are killed, stall, run out of disk or meet another job. All are real processes."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from mome_checkpoints import lock
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.run_folder import RunFolder
+from runs import ENV, MOME, TORCHRUN, arguments_for, assert_same_bits, losses, metrics, mome, stored_tensors, train
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's ranks in /proc")
+ENDLESS = {"train__steps": 100_000}
+
+
+@pytest.fixture
+def start():
+    jobs = []
+
+    def start_job(*arguments, command=MOME):
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        jobs.append(subprocess.Popen([*command, *map(str, arguments)], env=ENV, **output))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.kill()
+        job.wait()
+
+
+def wait_until(condition, job=None):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert job is None or job.poll() is None, job.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def wait_for_step(job, folder, step):
+    path = folder / "metrics.jsonl"
+    wait_until(lambda: path.exists() and path.read_text().count("\n") >= step, job)
+
+
+def ranks_of(folder):
+    """Process ids by rank."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.fsencode(folder) in (process / "cmdline").read_bytes().split(b"\0"):
+                for variable in (process / "environ").read_bytes().split(b"\0"):
+                    if variable.startswith(b"RANK="):
+                        found[int(variable[5:])] = int(process.name)
+    return found
+
+
+def test_after_sigkill_at_any_moment_the_same_command_goes_on(data, tmp_path, start):
+    changes = {"train__steps": 40, "checkpoint__every": 2, "checkpoint__keep": 1}
+    folder = tmp_path / "killed"
+    arguments = ["train", *arguments_for(data, folder, **changes)]
+    # Before any checkpoint, while one is written, once one is nearly whole, and between two.
+    for step, pattern in [(1, "*.jsonl"), (8, "*/*.partial"), (16, "*/*.partial/settings.json"), (25, "*.jsonl")]:
+        job = start(*arguments)
+        wait_for_step(job, folder, step)
+        wait_until(lambda pattern=pattern: any(folder.glob(pattern)), job)
+        job.kill()
+        job.wait()
+        assert step == 1 or RunFolder(folder).steps()[-1] >= step - 2
+    assert mome(*arguments).returncode == 0
+    train(data, tmp_path / "unbroken", **changes)
+    assert losses(folder) == losses(tmp_path / "unbroken")
+    assert_same_bits(stored_tensors(folder), stored_tensors(tmp_path / "unbroken"))
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-40"]
+
+
+def test_ranks_end_with_a_killed_launcher_and_resume_to_the_same_bits(data, tmp_path, start):
+    folder = tmp_path / "a $$ ${local_rank} run"
+    job = start("launch", *arguments_for(data, folder, train__steps=40), "--nproc", 2)
+    wait_for_step(job, folder, 13)
+    assert len(ranks_of(folder)) == 2
+    job.kill()
+    wait_until(lambda: not ranks_of(folder))
+    assert len(metrics(folder)) < 40
+    for path in (folder, tmp_path / "unbroken"):
+        done = mome("launch", *arguments_for(data, path, train__steps=40), "--nproc", 2)
+        assert done.returncode == 0, done.stderr
+    assert losses(folder) == losses(tmp_path / "unbroken")
+    assert_same_bits(stored_tensors(folder), stored_tensors(tmp_path / "unbroken"))
+
+
+def test_a_disk_that_refuses_a_checkpoint_is_an_error_that_keeps_the_last(data, tmp_path):
+    train(data, tmp_path, run__stop_after=2)
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    done = mome("train", *arguments_for(data, tmp_path, checkpoint__keep=1), preexec_fn=limit_file_size)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: Could not write")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
+    assert train(data, tmp_path)["finished"]
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [(signal.SIGKILL, "rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "stalled")]
+)
+def test_a_dead_or_stalled_rank_ends_the_job_within_the_timeout(data, tmp_path, start, how, cause):
+    job = start("launch", *arguments_for(data, tmp_path, **ENDLESS, run__timeout=28), "--nproc", 2)
+    wait_for_step(job, tmp_path, 3)
+    os.kill(ranks_of(tmp_path)[1], how)
+    output, _ = job.communicate(timeout=28)
+    assert job.returncode == 1
+    assert cause in output.splitlines()[-1]
+    assert not ranks_of(tmp_path)
+
+
+def test_an_error_on_one_rank_is_the_last_thing_printed(data, tmp_path, start):
+    assert mome("launch", *arguments_for(data, tmp_path, run__stop_after=1), "--nproc", 2).returncode == 0
+    damaged = tmp_path / "checkpoints/step-1/optimizer-00001-00000.safetensors"  # only rank 1 reads it
+    os.truncate(damaged, 1000)
+    output, _ = start("launch", *arguments_for(data, tmp_path), "--nproc", 2).communicate(timeout=120)
+    assert output.startswith(f"error: {damaged} is missing, truncated or altered")
+    assert len(output.splitlines()) == 1
+
+    torchrun = [*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "mome_launch"]
+    output, _ = start("train", *arguments_for(data, tmp_path), command=torchrun).communicate(timeout=120)
+    assert str(damaged) in "".join(output.strip().splitlines()[-4:])
+
+
+def test_a_second_job_is_refused_and_the_first_goes_on(data, tmp_path, start):
+    job = start("train", *arguments_for(data, tmp_path, **ENDLESS))
+    wait_for_step(job, tmp_path, 2)
+    with pytest.raises(CheckpointError, match=f"in use by another job .process {job.pid}"):
+        train(data, tmp_path)
+    wait_for_step(job, tmp_path, 30)
+    job.send_signal(signal.SIGINT)
+    assert "Traceback" not in job.communicate(timeout=60)[0]
+    assert job.returncode == 130
+    steps = [record["step"] for record in metrics(tmp_path)]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_lock_from_another_host_holds_while_its_heart_beats(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "DEAD_AFTER_SECONDS", 2)
+    path = tmp_path / "run.lock"
+    path.write_text("elsewhere 12 token 1")
+    beat = threading.Timer(0.3, os.pwrite, [os.open(path, os.O_WRONLY), b"elsewhere 12 token 2", 0])
+    beat.start()
+    with pytest.raises(CheckpointError, match="process 12 on elsewhere"), lock.RunLock(tmp_path):
+        pass
+    with lock.RunLock(tmp_path) as held:
+        held.check()
+        record = path.read_text()
+        wait_until(lambda: path.read_text() != record)
+        path.write_text("elsewhere 13 token 1")
+        with pytest.raises(CheckpointError, match="taken over"):
+            held.check()

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import reference
+from megatron_mome.model import loss
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.init import initialise_rows
+from megatron_mome.model.rows import identity_rows
+from megatron_mome.model.transformer import Transformer, count_parameters, flops_per_token
+from megatron_mome.training.trainer import model_config
+from mome_launch.recipe_files import load_recipe
+from runs import open_session, relative_error
+
+
+def random_model(**changes):
+    shape = {"vocab_size": 101, "context": 40, "layers": 3, "width": 48, "head_dim": 12, "kv_heads": 4, "slots": 5}
+    model = Transformer(ModelConfig(**shape | changes))
+    model.add_tables()
+    return reference.randomise(model)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "parameters", "flops"),
+    [
+        ("d12_base", 135_266_328, 887_095_296),
+        ("d12_mome_c1_m6", 286_428_528, 888_098_832),
+        ("d12_mome_c1_m12", 437_589_576, 889_095_456),
+        ("d24_mome_100b", 1_386_780_912, 5_300_786_304),
+    ],
+)
+def test_recipes_have_the_papers_sizes(recipe, parameters, flops):
+    settings = load_recipe(recipe, {})
+    config = model_config(settings, 32768, 2048)
+    assert (count_parameters(config), flops_per_token(config)) == (parameters, flops)
+    if recipe.startswith("d12"):
+        assert settings.train.steps == round(3e18 / (flops * 524_288))
+
+
+@pytest.mark.parametrize(
+    ("changes", "length"),
+    [({}, 37), ({}, 9), ({"top_k": 1}, 37), ({"top_k": 5}, 37), ({"slots": 0}, 37), ({"kv_heads": 2, "layers": 4}, 55)],
+)
+def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeypatch):
+    monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
+    model = random_model(**changes)
+    config = model.config
+    tokens, targets = torch.randint(101, (2, 8 if length > 9 else 1, length), generator=torch.manual_seed(1))
+    targets[0, -3:] = -1
+    weights = {name: value.detach().double().requires_grad_() for name, value in model.named_parameters()}
+    expected = torch.stack([reference.logits(weights, row, identity_rows(row, 128), config) for row in tokens])
+    expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum") / 7
+    expected_loss.backward()
+
+    hidden = model(tokens)
+    total = loss.SummedLoss.apply(hidden.flatten(0, 1), model.head, targets.flatten(), 101, loss.capped_cross_entropy)
+    (total / 7).backward()
+
+    assert relative_error(model.logits(hidden), expected) < 1e-5
+    assert relative_error(total / 7, expected_loss) < 1e-6
+    for name, parameter in model.named_parameters():
+        assert relative_error(parameter.grad, weights[name].grad) < 1e-4, name
+
+
+def test_no_position_sees_a_later_token():
+    model, tokens = random_model(), torch.randint(100, (1, 30), generator=torch.manual_seed(1))
+    changed = tokens.clone()
+    changed[0, 20:] += 1
+    before, after = model(tokens)[0], model(changed)[0]
+    assert torch.equal(before[:20], after[:20])
+    assert not torch.allclose(before[20], after[20])
+
+
+@pytest.mark.parametrize("rows", [64, 384, 32768, 50304])
+def test_every_token_has_a_row_of_its_own(rows):
+    assert identity_rows(torch.arange(rows), rows).sort().values.tolist() == list(range(rows))
+
+
+def test_the_row_map_of_stored_tables_is_fixed():
+    assert identity_rows(torch.tensor([0, 1, 2, 32767]), 32768).tolist() == [0, 20251, 7734, 12517]
+
+
+def test_frequent_tokens_spread_evenly_over_owners():
+    counts = np.bincount(identity_rows(torch.arange(2000), 32768).numpy() * 7 // 32768)
+    assert counts.max() < 1.02 * counts.mean()
+
+
+def test_any_part_of_a_table_starts_as_that_part_of_the_whole():
+    shape = (5000, 5, 100)  # several blocks
+    whole, part, other = torch.empty(shape), torch.empty(2900, 5, 100), torch.empty(shape)
+    initialise_rows(whole, 0, shape, "a.table", 48, seed=1)
+    initialise_rows(part, 1700, shape, "a.table", 48, seed=1)
+    assert torch.equal(part, whole[1700:4600])
+    assert len(whole.flatten(1).unique(dim=0)) == 5000
+    for name, seed in [("b.table", 1), ("a.table", 2)]:
+        initialise_rows(other, 0, shape, name, 48, seed)
+        assert not torch.equal(other, whole)
+
+
+def test_initial_weights_follow_the_paper(data, tmp_path):
+    weights = {name: shard.tensor for name, shard in open_session(data, tmp_path).trainer.weights().items()}
+    spread = {"embedding": 1, "head": 0.001} | dict.fromkeys(["query", "key", "value", "up", "table"], 64**-0.5)
+    for name, weight in weights.items():
+        kind = name.split(".")[-1]
+        if kind in spread:
+            assert float(weight.std()) == pytest.approx(spread[kind], rel=0.05), name
+        else:
+            assert (weight == {"residual_scale": 1, "skip_scale": 0.1}.get(kind, 0)).all(), name

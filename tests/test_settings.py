@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from megatron_mome.settings.build import check_layout
+from megatron_mome.settings.schema import SettingsError
+from mome_launch.recipe_files import built_in_recipes, settings_from
+from runs import mome
+
+RECIPE = 'extends = "tiny"\n\n[memory]\nslots = 7  # caf\u00e9\n\n[train]\nsteps = 2_000\n'
+
+
+def load(tmp_path, content, *arguments):
+    (tmp_path / "mine.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return settings_from([str(tmp_path / "mine.toml"), *arguments])
+
+
+def test_the_command_line_beats_the_file_and_the_file_what_it_extends(tmp_path):
+    settings = load(tmp_path, RECIPE, "--train.steps", "1e3", "--optim.scale=True", "--train.micro-rows", "3")
+    assert (settings.train.steps, settings.memory.slots, settings.model.width) == (1000, 7, 64)
+    assert (settings.optim.scale, settings.train.micro_rows, settings.run.dir) == (True, 3, "runs/mine")
+
+
+def test_a_file_extends_another_beside_it(tmp_path):
+    (tmp_path / "base.toml").write_text("run.seed = 9007199254740993")
+    assert load(tmp_path, 'extends = "base.toml"').run.seed == 9007199254740993
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        RECIPE.encode("utf-8-sig"),
+        RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
+        RECIPE.rstrip(),
+        RECIPE.replace("7", '"7"').replace("2_000", "2e3"),
+        RECIPE.replace("\n", " \t\n\n"),
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, saved):
+    assert load(tmp_path, saved) == load(tmp_path, RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (RECIPE.encode("utf-16"), "not UTF-8"),
+        (RECIPE.encode("cp1252"), "not UTF-8"),
+        (RECIPE.replace('"tiny"', "\u201ctiny\u201d"), "line 1.*straight quotes"),
+        ('data.path = "C:\\data"', "single quotes"),
+        ('data.path = "text\\new"', "single quotes"),
+        ("[memory]\nslot = 3", "mine.toml: memory.slot is not a setting. Did you mean memory.slots"),
+        ("steps = 3", "Did you mean train.steps"),
+        ('[train]\nextends = "tiny"', "first line"),
+        ("train.steps = true", "whole number"),
+        ('extends = "mine.toml"', "extends itself"),
+        ('extends = "tinny"', "Did you mean tiny"),
+        ("# nothing\n", "holds no settings"),
+    ],
+)
+def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, saved, message):
+    with pytest.raises(SettingsError, match=message):
+        load(tmp_path, saved)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--train.step 5", "Did you mean train.steps"),
+        ("--train.steps", "has no value"),
+        ("--train.steps 0", "train.steps=0 .* 1 or more"),
+        ("--train.steps 1,000", "train.steps='1,000' must be a whole number"),
+        ("--optim.clip nan", "optim.clip='nan'"),
+        ("--train.dtype bfloat16", "not one of auto, bf16, fp32"),
+        ("--memory.top_k 9", "memory.top_k=9 exceeds memory.slots=4"),
+        ("--model.width 70", "try 96"),
+        ("--model.kv_heads 3", r"try one of \[1, 2\]"),
+        ("--optim.warmup 0.7", "more than 1"),
+        ("demo", "one recipe"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_a_way_out(arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        settings_from(["tiny", *arguments.split()])
+
+
+def test_impossible_layouts_are_refused():
+    with pytest.raises(SettingsError, match=r"parallel.engine=single .* 2 ranks"):
+        check_layout(settings_from(["tiny", "--parallel.engine", "single"]), 2)
+    with pytest.raises(SettingsError, match=r"train.batch_rows=12 .* 13 ranks"):
+        check_layout(settings_from(["tiny"]), 13)
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_printed_recipe_reads_back(tmp_path, name):
+    assert name in json.loads(mome("recipes", "--json").stdout)
+    assert load(tmp_path, mome("recipes", name).stdout) == settings_from([name])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("--help", 0), ("train tiny --train.step 1", 1), ("launch tiny --nproc 2 --data.path no", 1)],
+)
+def test_help_and_refusals_load_no_torch_and_write_nothing(tmp_path, arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "mome_launch", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == status
+    assert " torch\n" not in done.stderr
+    assert "Traceback" not in done.stderr
+    assert list(tmp_path.iterdir()) == []
