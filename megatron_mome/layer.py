@@ -1,5 +1,7 @@
 """MoME as a layer for a model of your own."""
 
+from typing import Any
+
 from torch import Tensor
 
 from megatron_mome.backend import triton_kernels, triton_runs_on
@@ -37,6 +39,6 @@ class MoME(Memory):
         return self.inject(values, project(hidden, self.matrices()), Lookup(self.table, tokens.flatten()))
 
 
-def _read_on_any_device(values: Tensor, *arguments: object) -> Tensor:
+def _read_on_any_device(values: Tensor, *arguments: Any) -> Tensor:
     read = triton_kernels().read if triton_runs_on(values.device) else memory_read
     return read(values, *arguments)

@@ -41,7 +41,7 @@ def save_checkpoint(
             outcome = action()
         except (OSError, SafetensorError) as error:
             outcome = CheckpointError(
-                f"Could not write {folder}: {error}. Earlier checkpoints are intact; fix that and run the command again."
+                f"Could not write {folder}: {error}. Earlier checkpoints are intact; fix that and start again."
             )
         results = []
         for gathered in world.gather(outcome):

@@ -57,8 +57,8 @@ def _cross_entropy_kernel(
 def capped_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, cap: float, with_grad: bool) -> Tensor:
     """Each token's loss in fp32 on cap * tanh(logits / cap), and 0 for a negative target.
 
-    Columns of logits [tokens, columns] from `vocab_size` on are padding. If `with_grad`, the gradient of the summed loss
-    replaces the logits.
+    Columns of logits [tokens, columns] from `vocab_size` on are padding. If `with_grad`, the gradient of the summed
+    loss replaces the logits.
     """
     tokens, columns = logits.shape
     require_dtype(FLOAT_TYPES, logits=logits)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from megatron_mome.parallel.world import World
 
 # Their messages are written for users, so they are shown without a traceback.
-USER_ERRORS = (SettingsError, DataError, CheckpointError, DivergedError, OSError)
+USER_ERRORS: tuple[type[Exception], ...] = (SettingsError, DataError, CheckpointError, DivergedError, OSError)
 
 
 def under_torchrun() -> bool:

@@ -65,7 +65,7 @@ def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
 def _open_data(path: str, run: RunFolder) -> Dataset:
     if not path:
         raise SettingsError(
-            f"data.path is not set. Add --data.path DIR with a folder from `mome prepare`, or --data.path {PYTHON_TEXT}."
+            f"data.path is not set. Add --data.path with a folder from `mome prepare`, or with {PYTHON_TEXT}."
         )
     if path != PYTHON_TEXT:
         return Dataset(Path(path).expanduser())

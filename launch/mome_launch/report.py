@@ -66,8 +66,9 @@ class RunReport(ExitStack):
             f"{self._epochs:.3g} epochs of {session.dataset.train.tokens:,} tokens"
         )
         say(
-            f"ranks  {session.world.size} x {device_name(backend.device)}; {batcher.micro_batches} x {batcher.micro_rows} "
-            f"rows each; {str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
+            f"ranks  {session.world.size} x {device_name(backend.device)}; "
+            f"{batcher.micro_batches} x {batcher.micro_rows} rows each; "
+            f"{str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
             + (", compiled" if backend.compile else "")
         )
         if start.checkpoint is None:

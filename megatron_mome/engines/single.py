@@ -53,7 +53,7 @@ class Engine:
         pairs = zip(self.model.parameters(), self.owned, strict=True)
         cast = [(parameter.data, item.weight) for parameter, item in pairs if parameter.dtype != item.weight.dtype]
         if cast:
-            torch._foreach_copy_(*zip(*cast, strict=True))
+            torch._foreach_copy_([copy for copy, _ in cast], [weight for _, weight in cast])
 
     def _loss_arguments(self, batch: MicroBatch) -> tuple:
         hidden = self.model(batch.inputs, batch.lookups).flatten(0, 1)

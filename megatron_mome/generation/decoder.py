@@ -38,6 +38,8 @@ class Decoder:
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._token: Tensor  # the graph's input and output
+        self._logits: Tensor
 
     @torch.no_grad()
     def feed(self, tokens: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ def norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
 
 
-def rotary_table(positions: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+def rotary_table(positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim
     angles = positions[..., None, None] * (1 / ROTARY_BASE**exponents)
     # The paper's models round the table to bf16 on every device.
-    return angles.cos().bfloat16(), angles.sin().bfloat16()
+    return angles.cos().bfloat16().to(dtype), angles.sin().bfloat16().to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ def capped_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, cap: 
     Overwrites `logits` [tokens, columns]: with the gradient of the summed loss if `with_grad`.
     """
     scored, index = targets >= 0, targets.clamp(min=0).long()[:, None]
-    squashed = logits[:, :vocab_size].float().div_(cap).tanh_()
+    # tanh(x) = 2 * sigmoid(2x) - 1, which a CPU computes several times faster.
+    squashed = logits[:, :vocab_size].float().mul_(2 / cap).sigmoid_().mul_(2).sub_(1)
     # The cap bounds the exponent, so no maximum needs subtracting.
     shares = squashed.mul(cap).exp_()
     total = shares.sum(-1, keepdim=True)

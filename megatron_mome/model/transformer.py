@@ -81,7 +81,7 @@ class Transformer(nn.Module):
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         if mask is None and tokens.shape[1] > self.config.context + 1:
             mask = self.visible(positions, positions)
-        context = Context(*rotary_table(positions, self.config.head_dim), mask, cache)
+        context = Context(*rotary_table(positions, self.config.head_dim, self.head.dtype), mask, cache)
         embedded = norm(F.embedding(tokens, self.embedding))
         x = embedded.view_as(embedded)  # another object, or the first block would compile a graph of its own
         for layer, block in enumerate(self.blocks):

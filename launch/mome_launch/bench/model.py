@@ -37,7 +37,7 @@ def time_training(recipes: Mapping[str, Settings], dataset: Dataset, steps: int)
         sessions[name] = Session(settings, dataset, Start(None, resumes=False), World(), choose_backend(settings))
     loops = {name: session.steps(session.settings.train.steps) for name, session in sessions.items()}
     seconds = _take_turns({name: partial(next, loop) for name, loop in loops.items()}, steps, backend.device)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, session in sessions.items():
         trainer = session.trainer
         speed = session.settings.train.batch_rows * dataset.seq_len / seconds[name]

@@ -1,0 +1,50 @@
+"""`MoME` in a user's own model."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import reference
+from megatron_mome import MoME
+from megatron_mome.model.config import ModelConfig
+from runs import relative_error
+
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_GPU])
+@pytest.mark.parametrize(("autocast", "limit"), [(False, 1e-5), (True, 0.15)])
+def test_the_layer_matches_the_definition(device, autocast, limit):
+    layer = reference.randomise(MoME(vocab_size=50, width=40, heads=3, head_dim=10, slots=5))
+    tokens = torch.randint(50, (2, 31), generator=torch.manual_seed(0))
+    hidden, values = torch.randn(2, 31, 40), torch.randn(2, 31, 3, 10)
+    weights = {name: value.detach().double().requires_grad_() for name, value in layer.named_parameters()}
+    config = ModelConfig(50, 31, 1, 40, 10, 3, slots=5)
+    flat = hidden.flatten(0, 1).double()
+    read = torch.stack([reference.memory(weights, "", flat, head, tokens.flatten(), config) for head in range(3)], 1)
+    expected = values + read.view(values.shape)
+    expected.square().sum().backward()
+
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        got = layer.to(device)(tokens.to(device), hidden.to(device), values.to(device))
+    got.square().sum().backward()
+
+    assert relative_error(got, expected) < limit
+    for name, parameter in layer.named_parameters():
+        assert relative_error(parameter.grad, weights[name].grad) < 2 * limit, name
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="top_k=7"):
+        MoME(50, 40, 3, 10, top_k=7)
+    with pytest.raises(ValueError, match=r"values \(2, 9, 3, 10\)"):
+        MoME(50, 40, 3, 10)(torch.zeros(2, 9, dtype=torch.int64), torch.zeros(2, 9, 40), torch.zeros(2, 3, 9, 10))
+
+
+def test_the_documented_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/layer.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+    assert names["attention"].memory.table.grad.any()
