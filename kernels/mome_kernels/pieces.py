@@ -7,56 +7,94 @@ are, is finished by one program; the others leave fp32 partial sums that `join_p
 Runs are numbered row + 1. Runs 0 and N + 1 collect the tokens whose row is out of range.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mome_kernels.launching import ceil_div
+from mome_kernels.launching import ceil_div, padded
+from mome_kernels.routing import load_gate
 
-_FIND_BLOCK = 256
-_JOIN_TILING = {"BLOCK_PIECES": 16, "BLOCK_COLUMNS": 256, "num_warps": 4}
+_FIND_TOKENS = 64
+_JOIN_TILING = {"TILE": 2048, "num_warps": 4}
 
 
 @triton.jit
-def _run_at(
+def _token_at(
     rows: tl.tensor, order: tl.tensor, position: tl.tensor, token_count: tl.int32, row_count: tl.int32
-) -> tl.tensor:
-    """The run of each sorted position, or -1 beyond either end."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """The token at each sorted position and its run, both -1 where there is none."""
     token = tl.load(order + position, (position >= 0) & (position < token_count), other=-1)
     live = (token >= 0) & (token < token_count)
-    row = tl.load(rows + token, live, other=0)
-    return tl.where(live, tl.minimum(tl.maximum(row, -1), row_count).to(tl.int32) + 1, -1)
+    row = tl.minimum(tl.maximum(tl.load(rows + token, live, other=0), -1), row_count)
+    return tl.where(live, token, -1).to(tl.int32), tl.where(live, row + 1, -1).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["token_count", "row_count"], do_not_specialize_on_alignment=["rows", "order"])
+@triton.jit(
+    do_not_specialize=["token_count", "row_count"], do_not_specialize_on_alignment=["rows", "order", "gate_logits"]
+)
 def _find_runs_kernel(
+    pairs: tl.tensor,
+    gates: tl.tensor,
     spans: tl.tensor,
     piece_runs: tl.tensor,
     rows: tl.tensor,
     order: tl.tensor,
+    gate_logits: tl.tensor,
+    gate_strides: tl.tuple,
     token_count: tl.int32,
     row_count: tl.int32,
+    HEADS: tl.constexpr,
     PIECE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    run = _run_at(rows, order, position, token_count, row_count)
-    before = _run_at(rows, order, position - 1, token_count, row_count)
-    after = _run_at(rows, order, position + 1, token_count, row_count)
+    position = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    token, run = _token_at(rows, order, position, token_count, row_count)
+    _, before = _token_at(rows, order, position - 1, token_count, row_count)
+    _, after = _token_at(rows, order, position + 1, token_count, row_count)
     tl.store(spans + 2 * run, position, (run >= 0) & (run != before))
     tl.store(spans + 2 * run + 1, position + 1, (run >= 0) & (run != after))
     tl.store(piece_runs + position // PIECE, tl.maximum(run, 0), (position < token_count) & (position % PIECE == 0))
+    position, token, run = position[:, None], token[:, None], run[:, None]
+    head = tl.arange(0, BLOCK_HEADS)[None, :]
+    inside = (position < token_count) & (head < HEADS)
+    gate = load_gate(gate_logits, gate_strides, token, head, inside & (token >= 0))
+    tl.store(pairs + position * HEADS + head, token * HEADS + head, inside)
+    tl.store(gates + position * HEADS + head, tl.where((run > 0) & (run <= row_count), gate, float("nan")), inside)
 
 
-def find_runs(rows: Tensor, order: Tensor, row_count: int, piece: int) -> tuple[Tensor, Tensor]:
-    """Each run's sorted positions as (start, end), [N + 2, 2], and the run at every multiple of `piece`."""
-    tokens = len(rows)
-    spans = rows.new_zeros((row_count + 2, 2), dtype=torch.int32)
-    piece_runs = rows.new_empty(ceil_div(tokens, piece), dtype=torch.int32)
-    grid = (ceil_div(tokens, _FIND_BLOCK),)
-    _find_runs_kernel[grid](spans, piece_runs, rows, order, tokens, row_count, piece, _FIND_BLOCK)
-    return spans, piece_runs
+class Runs(NamedTuple):
+    pairs: Tensor  # [T * H]: token * H + head, in sorted order; negative where `order` names no token
+    gates: Tensor  # [T * H]: those pairs' gates in fp32; NaN where the row is out of range
+    spans: Tensor  # [N + 2, 2]: each run's first sorted position, and the one after its last
+    piece_runs: Tensor  # the run at each multiple of the piece's length
+
+
+def find_runs(rows: Tensor, order: Tensor, gate_logits: Tensor, row_count: int, piece: int) -> Runs:
+    tokens, heads = gate_logits.shape
+    runs = Runs(
+        rows.new_empty(tokens * heads, dtype=torch.int32),
+        rows.new_empty(tokens * heads, dtype=torch.float32),
+        rows.new_zeros((row_count + 2, 2), dtype=torch.int32),
+        rows.new_empty(ceil_div(tokens, piece), dtype=torch.int32),
+    )
+    _find_runs_kernel[(ceil_div(tokens, _FIND_TOKENS),)](
+        *runs,
+        rows,
+        order,
+        gate_logits,
+        gate_logits.stride(),
+        tokens,
+        row_count,
+        heads,
+        piece,
+        _FIND_TOKENS,
+        padded(heads),
+    )
+    return runs
 
 
 @triton.jit
@@ -64,6 +102,29 @@ def load_run(spans: tl.tensor, run: tl.tensor, PIECE: tl.constexpr) -> tuple[tl.
     """A run's start and end, the number of its first full piece, and how many full pieces it has."""
     start, end = tl.load(spans + 2 * run), tl.load(spans + 2 * run + 1)
     return start, end, tl.cdiv(start, PIECE), tl.maximum(end - start, 0) // PIECE
+
+
+@triton.jit
+def _sum_columns(
+    row_grad: tl.tensor,
+    rest: tl.tensor,
+    partials: tl.tensor,
+    nth: tl.tensor,
+    full: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK_PIECES: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """row_grad = rest + the sum of `full` partials, in the nth of every `full` blocks of columns."""
+    for block in range(nth, tl.cdiv(COLUMNS, BLOCK_COLUMNS), full):
+        column = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+        total = tl.load(rest + column, column < COLUMNS)
+        sums = tl.zeros((BLOCK_PIECES, BLOCK_COLUMNS), tl.float32)
+        for done in range(0, full, BLOCK_PIECES):
+            piece = done + tl.arange(0, BLOCK_PIECES)[:, None]
+            offsets = piece.to(tl.int64) * COLUMNS + column[None, :]
+            sums += tl.load(partials + offsets, (piece < full) & (column[None, :] < COLUMNS), other=0)
+        tl.store(row_grad + column, total + tl.sum(sums, 0), column < COLUMNS)
 
 
 @triton.jit(do_not_specialize=["piece_count", "row_count"])
@@ -76,28 +137,28 @@ def _join_pieces_kernel(
     row_count: tl.int32,
     COLUMNS: tl.constexpr,
     PIECE: tl.constexpr,
-    BLOCK_PIECES: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     run = tl.load(piece_runs + tl.program_id(0))
     _, _, first, full = load_run(spans, run, PIECE)
     nth = tl.program_id(0) - first
     if (nth >= 0) & (nth < full) & (run > 0) & (run <= row_count):
-        # The programs of a row's pieces share its columns, so a hot row is joined by many of them.
-        for block in range(nth, tl.cdiv(COLUMNS, BLOCK_COLUMNS), full):
-            column = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-            rest = tl.load(partials + (piece_count + first).to(tl.int64) * COLUMNS + column, column < COLUMNS)
-            sums = tl.zeros((BLOCK_PIECES, BLOCK_COLUMNS), tl.float32)
-            for done in range(0, full, BLOCK_PIECES):
-                piece = done + tl.arange(0, BLOCK_PIECES)[:, None]
-                offsets = (first + piece).to(tl.int64) * COLUMNS + column[None, :]
-                sums += tl.load(partials + offsets, (piece < full) & (column[None, :] < COLUMNS), other=0)
-            tl.store(table_grad + (run - 1).to(tl.int64) * COLUMNS + column, rest + tl.sum(sums, 0), column < COLUMNS)
+        row_grad = table_grad + (run - 1).to(tl.int64) * COLUMNS
+        rest = partials + (piece_count + first).to(tl.int64) * COLUMNS
+        partials += first.to(tl.int64) * COLUMNS
+        # A row's programs share its columns. The more of them, the taller the tile: few loads wait for each other.
+        if full <= 2:
+            _sum_columns(row_grad, rest, partials, nth, full, COLUMNS, 2, TILE // 2)
+        elif full <= 16:
+            _sum_columns(row_grad, rest, partials, nth, full, COLUMNS, 8, TILE // 8)
+        else:
+            _sum_columns(row_grad, rest, partials, nth, full, COLUMNS, 64, TILE // 64)
 
 
-def join_pieces(table_grad: Tensor, partials: Tensor, spans: Tensor, piece_runs: Tensor, piece: int) -> None:
+def join_pieces(table_grad: Tensor, partials: Tensor, runs: Runs, piece: int) -> None:
     """Write the rows that have full pieces. `partials` holds each piece's sum, then each rest at its first piece."""
     row_count, slots, width = table_grad.shape
-    _join_pieces_kernel[(len(piece_runs),)](
-        table_grad, partials, spans, piece_runs, len(piece_runs), row_count, slots * width, piece, **_JOIN_TILING
+    pieces = len(runs.piece_runs)
+    _join_pieces_kernel[(pieces,)](
+        table_grad, partials, runs.spans, runs.piece_runs, pieces, row_count, slots * width, piece, **_JOIN_TILING
     )

@@ -15,6 +15,7 @@ from mome_kernels.routing import (
     logit_alignment,
     pair_offsets,
     ranking_keys,
+    softmax_terms,
     take_best,
 )
 
@@ -64,7 +65,7 @@ def _read_forward_kernel(
         vector = tl.load(table + offsets, inside & known[:, None], other=0).to(tl.float32)
         if TOP_K == 1:
             mix = vector
-            total = tl.sum(tl.exp(logit - best[:, None]), 1)
+            total = tl.sum(softmax_terms(logit, best, SLOTS), 1)
         else:
             score = tl.sigmoid(best)
             mix += score[:, None] * vector

@@ -32,11 +32,13 @@ def load_logits(
     BLOCK_SLOTS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [pairs, BLOCK_SLOTS], with -inf in the padding slots and 0 for pairs that are not live."""
+    """fp32 [pairs, BLOCK_SLOTS], with 0 in the padding and for pairs that are not live."""
     slot = tl.arange(0, BLOCK_SLOTS)[None, :]
-    first = tl.multiple_of(pair_offsets(token, head, strides), ALIGNMENT)
-    tile = tl.load(logits + first[:, None] + slot.to(tl.int64) * strides[2], live[:, None] & (slot < SLOTS), other=0)
-    return tl.where(slot < SLOTS, tile.to(tl.float32), -INF)
+    # Rounding changes neither stride; it shows the compiler that they are aligned.
+    token_stride, head_stride = strides[0] // ALIGNMENT * ALIGNMENT, strides[1] // ALIGNMENT * ALIGNMENT
+    first = token.to(tl.int64) * token_stride + head.to(tl.int64) * head_stride
+    offsets = first[:, None] + slot.to(tl.int64) * strides[2]
+    return tl.load(logits + offsets, live[:, None] & (slot < SLOTS), other=0).to(tl.float32)
 
 
 @triton.jit
@@ -58,3 +60,9 @@ def take_best(key: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     best = tl.max(key, 1)
     winner = tl.min(tl.where(key == best[:, None], slot, key.shape[1]), 1)
     return winner, tl.where(best == INF, float("nan"), best), tl.where(slot == winner[:, None], -INF, key)
+
+
+@triton.jit
+def softmax_terms(logit: tl.tensor, best: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    """The softmax's numerators, given each pair's largest logit; 0 in the padding."""
+    return tl.where(tl.arange(0, logit.shape[1])[None, :] < SLOTS, tl.exp(logit - best[:, None]), 0)

@@ -8,7 +8,6 @@ for kernel in compile_launches(launches, capability=90):
 """
 
 import json
-import os
 import pkgutil
 import re
 import subprocess
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
+from kernel_cases import run_python
 from triton.backends.compiler import GPUTarget
 
 SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -32,10 +32,7 @@ class Compiled(NamedTuple):
 
 def compile_launches(launches, capability):
     """Every distinct binary that `launches()` asks for. It runs in a new process, where Triton does not interpret."""
-    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, __file__, f"{launches.__module__}:{launches.__name__}", str(capability)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = run_python(__file__, f"{launches.__module__}:{launches.__name__}", str(capability))
     assert done.returncode == 0, done.stderr
     return [Compiled(*fields) for fields in json.loads(done.stdout.splitlines()[-1])]
 

@@ -1,0 +1,74 @@
+"""The kernels build for A100, H100 and B200 without spills, and changing sizes do not build them again."""
+
+import pytest
+import torch
+from ahead_of_time import SHARED_MEMORY_LIMIT, compile_launches
+
+from mome_kernels import add_rows, gather_rows, table_update
+from mome_kernels.read_backward import read_backward
+from mome_kernels.read_forward import read_forward
+
+# (heads, slots, width, top_k): d12 with its four table widths, d24, Llama 125M and 350M, Qwen3.
+PAPER_SHAPES = [
+    *[(6, slots, 128, 2) for slots in (6, 12, 24, 48)],
+    (12, 12, 128, 2),
+    (3, 3, 64, 1),
+    (3, 6, 64, 2),
+    (5, 5, 64, 2),
+    (5, 10, 64, 2),
+    (8, 8, 128, 2),
+]
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_read(heads, slots, width, top_k, tokens=65_536, row_count=10_000):
+    """As in training: values and gates are columns of one wide product."""
+    product = meta(tokens, 4096)
+    values, gates = product[:, : heads * width].view(tokens, heads, width), product[:, -heads:]
+    inputs = (meta(tokens, heads, slots), gates, meta(row_count, slots, width), meta(tokens, dtype=torch.int32), top_k)
+    read_forward(values, *inputs)
+    read_backward(meta(tokens, heads, width), *inputs, meta(tokens, dtype=torch.int32), True)
+
+
+def launch_table_kernels(row_count=32_768, touched=10_000, step=1):
+    table, grad = (meta(count, 6, 128, dtype=torch.float32) for count in (row_count, touched))
+    rows, compact = meta(touched, dtype=torch.int32), meta(touched, 6, 128)
+    table_update(table, table, table, grad, rows, lr=step - 1, betas=(0.8, 0.995), eps=1e-10, weight_decay=0, step=step)
+    gather_rows(table, rows, compact)
+    add_rows(table, rows, compact)
+
+
+def paper_launches():
+    for shape in PAPER_SHAPES:
+        launch_read(*shape)
+    launch_table_kernels()
+
+
+def launches_of_many_sizes():
+    for size in (1, 16, 17, 4096):
+        launch_read(*PAPER_SHAPES[0], tokens=size + 1, row_count=size)
+        launch_table_kernels(size, size, size)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_LIMIT)
+def test_no_spills_at_the_papers_shapes(capability):
+    kernels = compile_launches(paper_launches, capability)
+    assert sum(kernel.name == "_read_backward_kernel" for kernel in kernels) == len(PAPER_SHAPES)
+    assert [kernel for kernel in kernels if kernel.spill_bytes] == []
+    assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY_LIMIT[capability]
+
+
+def test_sizes_and_rates_cause_no_recompilation():
+    assert [kernel.name for kernel in compile_launches(launches_of_many_sizes, 90)] == [
+        "_read_forward_kernel",
+        "_find_runs_kernel",
+        "_read_backward_kernel",
+        "_join_pieces_kernel",
+        "_invert_rows_kernel",
+        "_table_update_kernel",
+        "_move_rows_kernel",
+        "_move_rows_kernel",
+    ]
