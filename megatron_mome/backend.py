@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from megatron_mome.model.loss import CrossEntropy, capped_cross_entropy
-from megatron_mome.model.memory import Read
-from megatron_mome.model.read import memory_read
+from megatron_mome.model.ops import PLAIN_OPS, Ops, feed_forward
 from megatron_mome.optim.adamw import table_update
 from megatron_mome.settings.schema import Settings, SettingsError
+
+# With fewer tokens, the fused feed-forward has too few tiles to fill a GPU.
+_FUSED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Kernels:
     name: str
-    read: Read
+    ops: Ops
     cross_entropy: CrossEntropy
     table_update: Callable[..., None]
     gather_rows: Callable[[Tensor, Tensor, Tensor], object]
@@ -49,7 +51,7 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
     return Backend(
         device,
         torch.bfloat16 if use_bf16 else torch.float32,
-        triton_kernels() if use_triton else torch_kernels(),
+        triton_kernels(device) if use_triton else torch_kernels(),
         on_gpu if train.compile == "auto" else train.compile == "true",
     )
 
@@ -58,14 +60,21 @@ def triton_runs_on(device: torch.device) -> bool:
     return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def triton_kernels() -> Kernels:
+def triton_kernels(device: torch.device) -> Kernels:
     import mome_kernels
-    from mome_kernels.loss import capped_cross_entropy as fused_cross_entropy
+    from mome_kernels import loss, mlp, rotary
+
+    on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+    def fastest_feed_forward(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        aligned = up.shape[0] % 8 == 0 and up.shape[1] % 8 == 0
+        fused = on_hopper and x.dtype == torch.bfloat16 and aligned and x.numel() >= _FUSED_TOKENS * x.shape[-1]
+        return mlp.feed_forward(x, up, down) if fused else feed_forward(x, up, down)
 
     return Kernels(
         "triton",
-        mome_kernels.memory_read,
-        fused_cross_entropy,
+        Ops(mome_kernels.memory_read, rotary.split_heads, fastest_feed_forward),
+        loss.capped_cross_entropy,
         mome_kernels.table_update,
         mome_kernels.gather_rows,
         mome_kernels.add_rows,
@@ -73,7 +82,7 @@ def triton_kernels() -> Kernels:
 
 
 def torch_kernels() -> Kernels:
-    return Kernels("torch", memory_read, capped_cross_entropy, table_update, _gather_rows, _add_rows)
+    return Kernels("torch", PLAIN_OPS, capped_cross_entropy, table_update, _gather_rows, _add_rows)
 
 
 def _gather_rows(source: Tensor, rows: Tensor, out: Tensor) -> Tensor:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mome.backend import triton_kernels, triton_runs_on
+from megatron_mome.backend import triton_runs_on
 from megatron_mome.model.init import initialise
-from megatron_mome.model.memory import Lookup, Memory, project, weight
+from megatron_mome.model.memory import Lookup, Memory, join, weight
 from megatron_mome.model.read import memory_read
 
 
@@ -36,9 +37,12 @@ class MoME(Memory):
                 f"tokens {tuple(tokens.shape)} need hidden {hidden_shape} and values {values_shape}, "
                 f"not {tuple(hidden.shape)} and {tuple(values.shape)}"
             )
-        return self.inject(values, project(hidden, self.matrices()), Lookup(self.table, tokens.flatten()))
+        return self.inject(values, F.linear(hidden, join(self.matrices())), Lookup(self.table, tokens.flatten()))
 
 
 def _read_on_any_device(values: Tensor, *arguments: Any) -> Tensor:
-    read = triton_kernels().read if triton_runs_on(values.device) else memory_read
-    return read(values, *arguments)
+    if not triton_runs_on(values.device):
+        return memory_read(values, *arguments)
+    import mome_kernels  # Triton is absent on some platforms
+
+    return mome_kernels.memory_read(values, *arguments)

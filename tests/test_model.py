@@ -7,6 +7,7 @@ import reference
 from megatron_mome.model import loss
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise_rows
+from megatron_mome.model.ops import PLAIN_OPS
 from megatron_mome.model.rows import identity_rows
 from megatron_mome.model.transformer import Transformer, count_parameters, flops_per_token
 from megatron_mome.training.trainer import model_config
@@ -14,9 +15,9 @@ from mome_launch.recipe_files import load_recipe
 from runs import open_session, relative_error
 
 
-def random_model(**changes):
+def random_model(ops=PLAIN_OPS, **changes):
     shape = {"vocab_size": 101, "context": 40, "layers": 3, "width": 48, "head_dim": 12, "kv_heads": 4, "slots": 5}
-    model = Transformer(ModelConfig(**shape | changes))
+    model = Transformer(ModelConfig(**shape | changes), ops)
     model.add_tables()
     return reference.randomise(model)
 

@@ -10,7 +10,7 @@ from mome_checkpoints.store import load_shards
 
 def load_model(checkpoint: Checkpoint, backend: Backend) -> Transformer:
     with backend.device:
-        model = Transformer(ModelConfig(**checkpoint.provenance.model), backend.kernels.read)
+        model = Transformer(ModelConfig(**checkpoint.provenance.model), backend.kernels.ops)
     model.compute_in(backend.dtype)
     model.add_tables()
     load_shards(checkpoint, {name: Shard.whole(parameter) for name, parameter in model.named_parameters()})

@@ -8,7 +8,7 @@ from torch import Tensor
 from mome_kernels.launching import FLOAT_TYPES, on_device_of, padded, require_contiguous, require_dtype, require_shape
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_BLOCK, _WARPS = 4096, 8
+_BLOCK, _WARPS = 2048, 4
 
 
 @triton.jit

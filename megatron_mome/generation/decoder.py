@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megatron_mome.model.attention import Attention
 from megatron_mome.model.transformer import Transformer
 
 _PREFILL_TOKENS = 512
@@ -34,6 +35,9 @@ class Decoder:
 
     def __init__(self, model: Transformer, length: int) -> None:
         self.model, self.device = model, model.head.device
+        for module in model.modules():
+            if isinstance(module, Attention):
+                module.join_in_place()
         capacity = min(length, model.config.context + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import ModelConfig
-from .memory import Lookup, Memory, Read, project, weight
+from .memory import Lookup, Memory, join, weight
+from .ops import NORM_EPS, Ops
 
 ROTARY_BASE = 10_000
-NORM_EPS = torch.finfo(torch.float32).eps
 
 
 class Cache(Protocol):
@@ -27,10 +27,6 @@ class Context(NamedTuple):
     cache: Cache | None
 
 
-def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
-
-
 def rotary_table(positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim
     angles = positions[..., None, None] * (1 / ROTARY_BASE**exponents)
@@ -38,30 +34,40 @@ def rotary_table(positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[
     return angles.cos().bfloat16().to(dtype), angles.sin().bfloat16().to(dtype)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channels i and i + head_dim / 2 by minus the angle, as nanochat does."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1)
-
-
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, read: Read) -> None:
+    def __init__(self, config: ModelConfig, layer: int, ops: Ops) -> None:
         super().__init__()
-        self.layer, self.head_dim = layer, config.head_dim
+        self.layer, self.heads, self.kv_heads = layer, config.heads, config.kv_heads
+        self.split_heads = ops.split_heads
+        self._joined: Tensor | None = None
         self.query = weight(config.width, config.width)
         self.key = weight(config.kv_heads * config.head_dim, config.width)
         self.value = weight(config.kv_heads * config.head_dim, config.width)
         self.output = weight(config.width, config.width)
         has_memory = layer in config.memory_layers
-        self.memory = Memory(config.width, config.kv_heads, config.slots, config.top_k, read) if has_memory else None
+        self.memory = (
+            Memory(config.width, config.kv_heads, config.slots, config.top_k, ops.read) if has_memory else None
+        )
+
+    def matrices(self) -> list[Tensor]:
+        return [self.query, self.key, self.value, *(self.memory.matrices() if self.memory else [])]
+
+    def join_in_place(self) -> None:
+        """Make the matrices views of one, so that a pass without gradients need not copy them."""
+        self._joined, start = join(self.matrices()).detach(), 0
+        for matrix in self.matrices():
+            matrix.data = self._joined[start : start + len(matrix), : matrix.shape[1]]
+            start += len(matrix)
 
     def forward(self, x: Tensor, context: Context, lookup: Lookup | None) -> Tensor:
-        projected = project(x, [self.query, self.key, self.value, *(self.memory.matrices() if self.memory else [])])
-        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in projected[:3])
+        joined = self._joined
+        if joined is None or torch.is_grad_enabled() or joined.data_ptr() != self.query.data_ptr():
+            joined = join(self.matrices())
+        product = F.linear(x, joined)
+        q, k, v, rest = self.split_heads(product, context.cos, context.sin, self.heads, self.kv_heads, NORM_EPS)
         if self.memory is not None:
             assert lookup is not None
-            v = self.memory.inject(v, projected[3:], lookup)
-        q, k = (norm(rotate(part, context.cos, context.sin)) for part in (q, k))
+            v = self.memory.inject(v, rest, lookup)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         if context.cache is not None:
             k, v = context.cache.update(k, v, self.layer)

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# Matrix units are fastest on sizes that are a multiple of this.
-ALIGNMENT = 64
-
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -23,7 +20,7 @@ class ModelConfig:
 
     @property
     def padded_vocab(self) -> int:
-        return self.vocab_size + -self.vocab_size % ALIGNMENT
+        return self.vocab_size + -self.vocab_size % 64
 
     @property
     def memory_layers(self) -> range:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import ALIGNMENT
-
 GATE_CHANNELS = 32
+# Keeps a product on the fast matrix kernels. Padding to 64 measured slower.
+_ROW_MULTIPLE = 16
 
 # Anything with the signature of `read.memory_read`.
 Read = Callable[..., Tensor]
@@ -27,19 +27,13 @@ def weight(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def project(x: Tensor, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Apply each matrix to x. A narrower matrix reads only the first channels."""
-    width = x.shape[-1]
-    if x.numel() < width * width:  # too few tokens to pay for copying the matrices into one
-        return [F.linear(x[..., : matrix.shape[1]], matrix) for matrix in matrices]
-    sizes = [matrix.shape[0] for matrix in matrices]
-    joined = [
-        matrix if matrix.shape[1] == width else F.pad(matrix, (0, width - matrix.shape[1])) for matrix in matrices
-    ]
-    if x.is_cuda and (padding := -sum(sizes) % ALIGNMENT):
-        sizes.append(padding)
-        joined.append(matrices[0].new_zeros(padding, width))
-    return F.linear(x, torch.cat(joined)).split(sizes, dim=-1)[: len(matrices)]
+def join(matrices: Sequence[Tensor]) -> Tensor:
+    """Stack matrices for one product. One that is narrower than the first reads only the first channels."""
+    width = matrices[0].shape[1]
+    rows = [matrix if matrix.shape[1] == width else F.pad(matrix, (0, width - matrix.shape[1])) for matrix in matrices]
+    if padding := -sum(len(matrix) for matrix in matrices) % _ROW_MULTIPLE:
+        rows.append(matrices[0].new_zeros(padding, width))
+    return torch.cat(rows)
 
 
 class Memory(nn.Module):
@@ -55,13 +49,14 @@ class Memory(nn.Module):
         self.gate = weight(heads, min(GATE_CHANNELS, width))
 
     def matrices(self) -> list[Tensor]:
-        """For `project`, so that the logits can ride on the caller's own product."""
+        """For `join`, so that the logits can ride on the caller's own product."""
         return [self.router, self.gate]
 
-    def inject(self, values: Tensor, projected: Sequence[Tensor], lookup: Lookup) -> Tensor:
-        """Add the memory to values [..., heads, head_dim]. `projected` is the layer's input times `matrices()`."""
-        router_logits, gate_logits = projected
+    def inject(self, values: Tensor, logits: Tensor, lookup: Lookup) -> Tensor:
+        """Add the memory to values [..., heads, head_dim]. `logits` is the input times the joined `matrices()`."""
         heads, head_dim = values.shape[-2:]
+        sizes = [heads * self.slots, heads]
+        router_logits, gate_logits, _ = logits.split([*sizes, logits.shape[-1] - sum(sizes)], dim=-1)
         mixed = self.read(
             values.reshape(-1, heads, head_dim),
             (router_logits + self.router_bias).reshape(-1, heads, self.slots),

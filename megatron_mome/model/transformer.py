@@ -7,31 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention, Cache, Context, norm, rotary_table
+from .attention import Attention, Cache, Context, rotary_table
 from .config import ModelConfig
 from .loss import cap_logits
-from .memory import Lookup, Memory, Read, weight
-from .read import memory_read
+from .memory import Lookup, Memory, weight
+from .ops import PLAIN_OPS, Ops, norm
 from .rows import identity_rows
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, hidden: int, ops: Ops) -> None:
         super().__init__()
-        self.up = weight(4 * width, width)
-        self.down = weight(width, 4 * width)
+        self.compute = ops.feed_forward
+        self.up = weight(hidden, width)
+        self.down = weight(width, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(F.linear(x, self.up).relu().square(), self.down)
+        return self.compute(x, self.up, self.down)
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, read: Read) -> None:
+    def __init__(self, config: ModelConfig, layer: int, ops: Ops) -> None:
         super().__init__()
         self.residual_scale = weight(1)
         self.skip_scale = weight(1)
-        self.attention = Attention(config, layer, read)
-        self.feed_forward = FeedForward(config.width)
+        self.attention = Attention(config, layer, ops)
+        self.feed_forward = FeedForward(config.width, 4 * config.width, ops)
 
     def forward(self, x: Tensor, embedded: Tensor, context: Context, lookup: Lookup | None) -> Tensor:
         x = (self.residual_scale * x + self.skip_scale * embedded).to(x.dtype)
@@ -42,11 +43,11 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Weights start unset; `init.initialise_rows` or a checkpoint fills them. Tables are absent until `add_tables`."""
 
-    def __init__(self, config: ModelConfig, read: Read = memory_read) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops = PLAIN_OPS) -> None:
         super().__init__()
         self.config = config
         self.embedding = weight(config.padded_vocab, config.width)
-        self.blocks = nn.ModuleList(Block(config, layer, read) for layer in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, layer, ops) for layer in range(config.layers))
         self.head = weight(config.padded_vocab, config.width)
 
     def memories(self) -> Iterator[tuple[int, Memory]]:

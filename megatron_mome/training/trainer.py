@@ -27,7 +27,7 @@ class Trainer:
     def __init__(self, settings: Settings, config: ModelConfig, world: World, backend: Backend) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
         with backend.device:
-            model = Transformer(config, backend.kernels.read)
+            model = Transformer(config, backend.kernels.ops)
         self.engine = _build_engine(model, world, backend)
         self.tables = {layer: ShardedTable(config.table_shape, world, backend) for layer in config.memory_layers}
         self.batcher = Batcher(settings.train, config, world, backend)

@@ -17,7 +17,7 @@ SHAPE = {"model__layers": 2, "model__width": 256, "model__head_dim": 128, "train
 
 @pytest.fixture(scope="module")
 def data(make_data):
-    return make_data(20_000, seq_len=128)
+    return make_data(20_000, seq_len=384)
 
 
 @pytest.fixture
@@ -58,9 +58,8 @@ def test_the_megatron_engine_runs_over_nccl_and_resumes(data, tmp_path):
 def test_decoding_from_a_cuda_graph_equals_a_full_pass(dtype, limit):
     model, tokens = random_model(width=64, head_dim=16), torch.randint(101, (70,), generator=torch.manual_seed(2))
     expected = model.logits(model(tokens[None]))[0, 8:]
-    model.cuda().compute_in(dtype)
-    for _, memory in model.memories():
-        memory.read = triton_kernels().read
+    model = random_model(triton_kernels(torch.device("cuda")).ops, width=64, head_dim=16).cuda()
+    model.compute_in(dtype)
     decoder, tokens = Decoder(model, len(tokens)), tokens.cuda()
     got = torch.stack([decoder.feed(part).clone() for part in [tokens[:9], *tokens[9:].split(1)]])
     assert relative_error(got, expected) < limit

@@ -58,7 +58,7 @@ def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int
     def decoding(settings: Settings) -> Callable[[], object]:
         config = model_config(settings, dataset.vocab_size, dataset.seq_len)
         with backend.device:
-            model = Transformer(config, backend.kernels.read)
+            model = Transformer(config, backend.kernels.ops)
         model.compute_in(backend.dtype)
         model.add_tables()
         for name, parameter in model.named_parameters():
