@@ -9,7 +9,7 @@ from mome_kernels.launching import FLOAT_TYPES, INDEX_TYPES, require_dtype, requ
 from mome_kernels.read_backward import empty_gradients, read_backward
 from mome_kernels.read_forward import read_forward
 
-# Pairs and runs are counted in 32 bits; addresses are not.
+# Logits and rows are counted in 32 bits; the elements of values and tables are not.
 _MAX_COUNT = 2**30 - 2
 
 
@@ -67,8 +67,8 @@ def _read_op(
     order: Tensor | None,
 ) -> Tensor:
     _check(values, router_logits, gate_logits, table, rows, top_k, order)
-    if max(values.shape[0] * values.shape[1], table.shape[0]) > _MAX_COUNT:
-        raise ValueError(f"tokens x heads and the table's rows must each be at most {_MAX_COUNT:,}")
+    if max(router_logits.numel(), len(table)) > _MAX_COUNT:
+        raise ValueError(f"tokens x heads x slots and the table's rows must each be at most {_MAX_COUNT:,}")
     return read_forward(values, router_logits, gate_logits, table, rows, top_k)
 
 

@@ -134,7 +134,7 @@ def _read_backward_kernel(
         dots = _product(dy, vectors, tl.zeros((BLOCK_PAIRS, BLOCK_SLOTS), tl.float32))
         weight, mixed, mixed_grad = _route_backward(logit, dots, SLOTS, TOP_K)
         tl.store(gate_grad + pair, mixed * gate * (1 - gate / 2), live)
-        logit_offsets = pair.to(tl.int64)[:, None] * SLOTS + slot
+        logit_offsets = pair[:, None] * SLOTS + slot
         tl.store(logit_grad + logit_offsets, gate[:, None] * mixed_grad, live[:, None] & (slot < SLOTS))
         if TABLE_GRAD:
             row_grad = _product(tl.trans((gate[:, None] * weight).to(dy.dtype)), dy, row_grad)

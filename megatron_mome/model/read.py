@@ -15,16 +15,17 @@ def route(router_logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     if not 1 <= top_k <= router_logits.shape[-1]:
         raise ValueError(f"top_k must be between 1 and the table's {router_logits.shape[-1]} slots, got {top_k}")
     logits = router_logits.to(torch.promote_types(router_logits.dtype, torch.float32))
-    slots = _best_slots(logits.detach(), top_k)
+    slots = best_indices(logits, top_k)
     if top_k == 1:
         return slots, logits.softmax(-1).gather(-1, slots)
     scores = logits.gather(-1, slots).sigmoid()
     return slots, scores / (scores.sum(-1, keepdim=True) + NORM_EPS)
 
 
-def _best_slots(logits: Tensor, top_k: int) -> Tensor:
+def best_indices(logits: Tensor, top_k: int) -> Tensor:
+    """The places [..., K] of the largest logits, best first and ties to the lowest."""
     # topk has no rule for ties and a stable sort is slow; max returns the first of equal values, and NaN before all.
-    keys = logits.clamp(min=torch.finfo(logits.dtype).min)
+    keys = logits.detach().clamp(min=torch.finfo(logits.dtype).min)
     slots = [keys.max(-1, keepdim=True).indices]
     for _ in range(top_k - 1):
         keys.scatter_(-1, slots[-1], -torch.inf)

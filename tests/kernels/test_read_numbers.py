@@ -105,8 +105,8 @@ def test_very_large_logits(read, top_k, scale, shift):
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_slots_masked_with_minus_infinity(read, top_k):
     case = make_case(top_k=top_k)
-    case.router_logits[:, :, [0, 1, 3, 4]] = -torch.inf
-    case.router_logits[::2, :, 5] = -torch.inf
+    case.router_logits[:, :, 1:5] = -torch.inf
+    case.router_logits[::3, :, 0] = case.router_logits[1::3, :, 5] = -torch.inf  # fewer slots left than top_k
     case.check(read)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_cases import DEVICE, FLOATS, make_case, quiet_numpy, run_python, untouched
+from kernel_cases import DEVICE, FLOATS, assert_near, make_case, quiet_numpy, run_python, untouched
 
 from mome_kernels import memory_read
 
@@ -39,8 +39,8 @@ def test_a_row_out_of_range_gives_nan_for_its_tokens_alone(stray):
     expected = replace(case, out_grad=case.out_grad * ~strays[:, None, None]).expected()
     for name in ("out", "router_logits", "gate_logits"):
         assert results[name][strays].isnan().all(), name
-        torch.testing.assert_close(results[name][~strays], expected[name][~strays].float())
-    torch.testing.assert_close(results["table"], expected["table"].float())
+        assert_near(results[name][~strays], expected[name][~strays], 1e-5, name)
+    assert_near(results["table"], expected["table"], 1e-5)
 
 
 def test_an_order_that_names_no_tokens_reads_nothing():

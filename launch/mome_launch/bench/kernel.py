@@ -1,6 +1,7 @@
 """`mome bench kernel`: the read and the table's update, as shares of the device's copy bandwidth."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
@@ -60,7 +61,9 @@ def _compile_ahead(cases: Sequence[Case], make_bench: Callable[[Case], ReadBench
     if workers > 1:
         _progress(f"compiling {len(cases)} cases in {workers} processes")
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(functools.partial(_run_once, make_bench), cases))
+            outcomes = pool.map(functools.partial(_run_once, make_bench), cases)
+            importlib.import_module("torch._inductor.compile_fx")  # takes seconds, so do it while waiting
+            list(outcomes)
 
 
 def _run_once(make_bench: Callable[[Case], ReadBench], case: Case) -> None:
@@ -85,7 +88,7 @@ def _table_calls(ids: np.ndarray, vocab_size: int, device: torch.device) -> dict
     from mome_kernels import add_rows, gather_rows, table_update
 
     row_shape = SHAPES["d12"].slots, SHAPES["d12"].width
-    rows = torch.from_numpy(np.unique(ids[:TRAINING_TOKENS])).to(device)
+    rows = torch.from_numpy(np.unique(ids[:TRAINING_TOKENS])).long().to(device)
     weight, exp_avg, exp_avg_sq = (torch.rand(vocab_size, *row_shape, device=device) for _ in range(3))
     grad = torch.randn(len(rows), *row_shape, device=device)
     compact, dense_grad = grad.bfloat16(), torch.zeros_like(weight).index_copy_(0, rows, grad)
