@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_mome.model.loss import CrossEntropy, capped_cross_entropy
 from megatron_mome.model.ops import PLAIN_OPS, Ops, feed_forward
+from megatron_mome.model.read import best_indices
 from megatron_mome.optim.adamw import table_update
 from megatron_mome.settings.schema import Settings, SettingsError
 
@@ -22,6 +23,7 @@ class Kernels:
     name: str
     ops: Ops
     cross_entropy: CrossEntropy
+    pick_slots: Callable[[Tensor, Tensor, int, int], Tensor]
     table_update: Callable[..., None]
     gather_rows: Callable[[Tensor, Tensor, Tensor], object]
     add_rows: Callable[[Tensor, Tensor, Tensor], object]
@@ -46,13 +48,15 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
     on_gpu = device.type == "cuda"
     if train.kernels == "triton" and not triton_runs_on(device):
         raise SettingsError("train.kernels=triton needs a GPU or TRITON_INTERPRET=1; use train.kernels=torch.")
+    if settings.optim.adam == "apex" and not on_gpu:
+        raise SettingsError("optim.adam=apex needs a GPU; use optim.adam=torch.")
     use_triton = train.kernels != "torch" and triton_runs_on(device)
     use_bf16 = on_gpu if train.dtype == "auto" else train.dtype == "bf16"
     return Backend(
         device,
         torch.bfloat16 if use_bf16 else torch.float32,
         triton_kernels(device) if use_triton else torch_kernels(),
-        on_gpu if train.compile == "auto" else train.compile == "true",
+        on_gpu and use_bf16 if train.compile == "auto" else train.compile == "true",
     )
 
 
@@ -62,7 +66,7 @@ def triton_runs_on(device: torch.device) -> bool:
 
 def triton_kernels(device: torch.device) -> Kernels:
     import mome_kernels
-    from mome_kernels import loss, mlp, rotary
+    from mome_kernels import loss, mlp, picks, rotary
 
     on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
@@ -75,6 +79,7 @@ def triton_kernels(device: torch.device) -> Kernels:
         "triton",
         Ops(mome_kernels.memory_read, rotary.split_heads, fastest_feed_forward),
         loss.capped_cross_entropy,
+        picks.pick_slots,
         mome_kernels.table_update,
         mome_kernels.gather_rows,
         mome_kernels.add_rows,
@@ -82,7 +87,13 @@ def triton_kernels(device: torch.device) -> Kernels:
 
 
 def torch_kernels() -> Kernels:
-    return Kernels("torch", PLAIN_OPS, capped_cross_entropy, table_update, _gather_rows, _add_rows)
+    return Kernels("torch", PLAIN_OPS, capped_cross_entropy, _pick_slots, table_update, _gather_rows, _add_rows)
+
+
+def _pick_slots(router_logits: Tensor, rows: Tensor, row_count: int, top_k: int) -> Tensor:
+    picked = torch.zeros(row_count, router_logits.shape[-1], dtype=torch.bool, device=rows.device)
+    picked[rows[:, None, None], best_indices(router_logits, top_k)] = True
+    return picked
 
 
 def _gather_rows(source: Tensor, rows: Tensor, out: Tensor) -> Tensor:

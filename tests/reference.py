@@ -36,12 +36,30 @@ def memory(weights, prefix, u, head, rows, config):
     else:
         mix = logits.sigmoid() * chosen / ((logits.sigmoid() * chosen).sum(1, keepdim=True) + 1e-10)
     gate = 2 * (u[:, :32] @ weights[prefix + "gate"][head]).sigmoid()
-    return gate[:, None] * (mix[:, :, None] * weights[prefix + "table"][rows]).sum(1)
+    return gate[:, None] * (mix[:, :, None] * weights["table" if config.bigram_factor else prefix + "table"][rows]).sum(
+        1
+    )
+
+
+def feed_forward(y, up, down):
+    return (y @ up.T).relu() ** 2 @ down.T
+
+
+def mixture(weights, prefix, y, config):
+    """Every expert on every token, with the unchosen ones' input at zero."""
+    scores = (y @ weights[prefix + "expert_router"].T).sigmoid()
+    ranks = (scores + weights[prefix + "balance"]).argsort(descending=True, stable=True).argsort()
+    scores = scores * (ranks < config.experts_per_token)
+    experts = zip(scores.T, weights[prefix + "expert_up"], weights[prefix + "expert_down"], strict=True)
+    out = sum(feed_forward(score[:, None] * y, up, down) for score, up, down in experts)
+    if config.shared_experts:
+        out = out + feed_forward(y, weights[prefix + "shared.up"], weights[prefix + "shared.down"])
+    return out
 
 
 def logits(weights, tokens, rows, config):
     """For one sequence of tokens, which read the table rows `rows`."""
-    x = first = rms(weights["embedding"][tokens])
+    x = first = rms(weights["tied_embedding" if config.tied else "embedding"][tokens])
     behind = torch.arange(len(x))[:, None] - torch.arange(len(x))
     for layer in range(config.layers):
         block = f"blocks.{layer}."
@@ -60,8 +78,11 @@ def logits(weights, tokens, rows, config):
             scores = rms(rotary(q[head])) @ rms(rotary(k[shared])).T / math.sqrt(config.head_dim)
             heads.append(scores.masked_fill((behind < 0) | (behind > config.context), -math.inf).softmax(1) @ v[shared])
         x = x + torch.cat(heads, 1) @ weights[block + "attention.output"].T
-        x = x + (rms(x) @ weights[block + "feed_forward.up"].T).relu() ** 2 @ weights[block + "feed_forward.down"].T
-    return 15 * torch.tanh(rms(x) @ weights["head"][: config.vocab_size].T / 15)
+        if config.experts:
+            x = x + mixture(weights, block + "moe.", rms(x), config)
+        else:
+            x = x + feed_forward(rms(x), weights[block + "feed_forward.up"], weights[block + "feed_forward.down"])
+    return 15 * torch.tanh(rms(x) @ weights["tied_embedding" if config.tied else "head"][: config.vocab_size].T / 15)
 
 
 def muon_step(weight, grad, state, lr, momentum, decay):
@@ -84,7 +105,7 @@ def randomise(model, seed=0):
     """Weights under which every part of the model matters, unlike the initial ones."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             scale = 0.5 if name.endswith(("table", "embedding")) else parameter.shape[-1] ** -0.5
             parameter.copy_(scale * torch.randn(parameter.shape, generator=generator))
     return model

@@ -1,5 +1,6 @@
 """Ways to start a small run: in this process, as a command, or as a function on several ranks."""
 
+import importlib.util
 import io
 import json
 import os
@@ -8,9 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
+from megatron_mome.backend import choose_backend
 from mome_checkpoints.run_folder import find_checkpoint
 from mome_launch import run
 from mome_launch.preflight import find_start, preflight
@@ -20,6 +23,9 @@ from mome_launch.session import Session
 MOME = [sys.executable, "-m", "mome_launch"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed") and not os.environ.get("CI"), reason="needs the deepspeed extra"
+)
 
 
 def values_for(data, folder, **changes):
@@ -35,14 +41,15 @@ def arguments_for(data, folder, **changes):
 
 def train(data, folder, stream=None, **changes):
     settings = load_recipe("tiny", values_for(data, folder, **changes))
-    return run.train(settings, *preflight(settings, 1), stream or io.StringIO())
+    return run.train(settings, *preflight(settings, 1), stream or io.StringIO())[1]
 
 
 def open_session(data, folder, joined=None, **changes):
     """A trainer at the run's newest checkpoint, or at its start."""
     settings = load_recipe("tiny", values_for(data, folder, **changes))
-    run_folder, dataset = preflight(settings, 1)
-    return Session(settings, dataset, find_start(settings, run_folder, dataset), *(joined or run.join(settings)))
+    run_folder, dataset = preflight(settings, joined[0].size if joined else 1)
+    world = joined[0] if joined else run.join(settings)[0]
+    return Session(settings, dataset, find_start(settings, run_folder, dataset), world, choose_backend(settings))
 
 
 def mome(*arguments, env=ENV, **options):
@@ -71,11 +78,6 @@ def stored_tensors(path):
 def assert_same_bits(got, expected):
     assert got.keys() == expected.keys()
     assert [name for name in got if not torch.equal(got[name], expected[name])] == []
-
-
-def relative_error(got, expected):
-    got, expected = got.detach().double().cpu(), expected.detach().double().cpu()
-    return float((got - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
 def run_ranks(function, ranks, *arguments):

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from runs import ENV, MOME, arguments_for, losses, metrics, mome, relative_error, stored_tensors, train
+from mome_launch.check import relative_error
+from runs import ENV, MOME, arguments_for, losses, metrics, mome, needs_deepspeed, stored_tensors, train
 
 
 def test_the_demo_prepares_its_text_learns_and_says_what_to_try(tmp_path):
@@ -21,10 +22,13 @@ def test_the_demo_prepares_its_text_learns_and_says_what_to_try(tmp_path):
     assert "\x1b" not in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("command", [["train"], ["launch", "--nproc", "2"]])
+@pytest.mark.parametrize(
+    "command",
+    [["train"], ["launch", "--nproc", "2"], pytest.param(["train", "--parallel.zero", "2"], marks=needs_deepspeed)],
+)
 def test_json_is_alone_on_standard_output(data, tmp_path, command):
     summary = json.loads(mome(*command, *arguments_for(data, tmp_path, train__steps=2), "--json").stdout)
-    assert (summary["step"], summary["finished"], summary["val_bpb"]) == (2, True, metrics(tmp_path)[-1]["val_bpb"])
+    assert (summary["step"], summary["state"], summary["val_bpb"]) == (2, "finished", metrics(tmp_path)[-1]["val_bpb"])
 
 
 def test_a_terminal_gets_a_live_display(data, tmp_path):
@@ -41,13 +45,16 @@ def test_a_terminal_gets_a_live_display(data, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels only for Linux")
-def test_a_run_through_the_interpreted_kernels_equals_the_plain_one(data, tmp_path):
+@pytest.mark.parametrize("fetch", ["rows", "slots"])
+def test_a_run_through_the_interpreted_kernels_equals_the_plain_one(data, tmp_path, fetch):
     changes = {"train__steps": 5, "train__batch_rows": 2, "train__micro_rows": 1, "model__layers": 2, "eval__tokens": 1}
     for name in ("plain", "fused"):
         train(data, tmp_path / name, run__stop_after=3, **changes)
     train(data, tmp_path / "plain", **changes)
-    done = mome("train", *arguments_for(data, tmp_path / "fused", **changes), env=ENV | {"TRITON_INTERPRET": "1"})
-    assert "triton kernels" in done.stdout, done.stderr
+    arguments = arguments_for(data, tmp_path / "fused", memory__fetch=fetch, **changes)
+    done = mome("train", *arguments, env=ENV | {"TRITON_INTERPRET": "1"})
+    assert done.returncode == 0, done.stderr
+    assert "triton kernels" in done.stdout
     assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "plain"), rel=1e-5)
     expected = stored_tensors(tmp_path / "plain")
     for name, tensor in stored_tensors(tmp_path / "fused").items():

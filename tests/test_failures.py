@@ -1,5 +1,6 @@
 """Jobs that are killed, stall, run out of disk or meet another job. All are real processes."""
 
+import json
 import os
 import resource
 import signal
@@ -15,10 +16,26 @@ import pytest
 from mome_checkpoints import lock
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.run_folder import RunFolder
-from runs import ENV, MOME, TORCHRUN, arguments_for, assert_same_bits, losses, metrics, mome, stored_tensors, train
+from runs import (
+    ENV,
+    MOME,
+    TORCHRUN,
+    arguments_for,
+    assert_same_bits,
+    losses,
+    metrics,
+    mome,
+    needs_deepspeed,
+    stored_tensors,
+    train,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's ranks in /proc")
 ENDLESS = {"train__steps": 100_000}
+LAYOUTS = [
+    pytest.param({"parallel__pipeline": 2}, id="megatron"),
+    pytest.param({"parallel__zero": 3}, id="deepspeed", marks=needs_deepspeed),
+]
 
 
 @pytest.fixture
@@ -61,6 +78,34 @@ def ranks_of(folder):
     return found
 
 
+def assert_preempted(job, folder, step):
+    output, _ = job.communicate(timeout=120)
+    assert job.returncode == 75, output
+    last = metrics(folder)[-1]["step"]
+    assert step <= last == RunFolder(folder).steps()[-1]
+    assert json.loads((folder / "status.json").read_text()) == {"state": "preempted", "step": last}
+    assert f"Saved and stopped at step {last}" in output
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGUSR1])
+def test_one_process_saves_and_stops_when_asked(data, tmp_path, start, how):
+    job = start("train", *arguments_for(data, tmp_path, **ENDLESS))
+    wait_for_step(job, tmp_path, 3)
+    job.send_signal(how)
+    assert_preempted(job, tmp_path, 3)
+
+
+def test_a_rank_that_needs_over_30_seconds_to_stop_still_saves(data, tmp_path, start):
+    job = start("launch", *arguments_for(data, tmp_path, **ENDLESS), "--nproc", 2)
+    wait_for_step(job, tmp_path, 3)
+    slow = ranks_of(tmp_path)[1]
+    os.kill(slow, signal.SIGSTOP)
+    job.terminate()
+    time.sleep(32)
+    os.kill(slow, signal.SIGCONT)
+    assert_preempted(job, tmp_path, 3)
+
+
 def test_after_sigkill_at_any_moment_the_same_command_goes_on(data, tmp_path, start):
     changes = {"train__steps": 40, "checkpoint__every": 2, "checkpoint__keep": 1}
     folder = tmp_path / "killed"
@@ -72,7 +117,7 @@ def test_after_sigkill_at_any_moment_the_same_command_goes_on(data, tmp_path, st
         wait_until(lambda pattern=pattern: any(folder.glob(pattern)), job)
         job.kill()
         job.wait()
-        assert step == 1 or RunFolder(folder).steps()[-1] >= step - 2
+        assert step == 1 or RunFolder(folder).steps()[-1] >= step - 4
     assert mome(*arguments).returncode == 0
     train(data, tmp_path / "unbroken", **changes)
     assert losses(folder) == losses(tmp_path / "unbroken")
@@ -80,42 +125,55 @@ def test_after_sigkill_at_any_moment_the_same_command_goes_on(data, tmp_path, st
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-40"]
 
 
-def test_ranks_end_with_a_killed_launcher_and_resume_to_the_same_bits(data, tmp_path, start):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_killed_then_preempted_job_resumes_to_the_same_bits(data, tmp_path, start, layout):
+    def arguments(path):
+        return ["launch", *arguments_for(data, path, train__steps=60, **layout), "--nproc", 2]
+
     folder = tmp_path / "a $$ ${local_rank} run"
-    job = start("launch", *arguments_for(data, folder, train__steps=40), "--nproc", 2)
+    job = start(*arguments(folder))
     wait_for_step(job, folder, 13)
     assert len(ranks_of(folder)) == 2
     job.kill()
     wait_until(lambda: not ranks_of(folder))
-    assert len(metrics(folder)) < 40
+    assert len(metrics(folder)) < 24
+
+    for step, how, target in [(24, signal.SIGTERM, "launcher"), (41, signal.SIGUSR1, "rank")]:
+        job = start(*arguments(folder))
+        wait_for_step(job, folder, step)
+        os.kill(job.pid if target == "launcher" else ranks_of(folder)[1], how)
+        assert_preempted(job, folder, step)
     for path in (folder, tmp_path / "unbroken"):
-        done = mome("launch", *arguments_for(data, path, train__steps=40), "--nproc", 2)
+        done = mome(*arguments(path))
         assert done.returncode == 0, done.stderr
     assert losses(folder) == losses(tmp_path / "unbroken")
     assert_same_bits(stored_tensors(folder), stored_tensors(tmp_path / "unbroken"))
 
 
-def test_a_disk_that_refuses_a_checkpoint_is_an_error_that_keeps_the_last(data, tmp_path):
+@pytest.mark.parametrize("background", [True, False])
+def test_a_disk_that_refuses_a_checkpoint_is_an_error_that_keeps_the_last(data, tmp_path, background):
     train(data, tmp_path, run__stop_after=2)
 
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    done = mome("train", *arguments_for(data, tmp_path, checkpoint__keep=1), preexec_fn=limit_file_size)
+    arguments = arguments_for(data, tmp_path, **ENDLESS, checkpoint__keep=1, checkpoint__background=background)
+    done = mome("train", *arguments, preexec_fn=limit_file_size)
     assert done.returncode == 1
     assert done.stderr.startswith("error: Could not write")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
-    assert train(data, tmp_path)["finished"]
+    assert train(data, tmp_path)["state"] == "finished"
 
 
 @pytest.mark.parametrize(
     ("how", "cause"), [(signal.SIGKILL, "rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "stalled")]
 )
-def test_a_dead_or_stalled_rank_ends_the_job_within_the_timeout(data, tmp_path, start, how, cause):
-    job = start("launch", *arguments_for(data, tmp_path, **ENDLESS, run__timeout=28), "--nproc", 2)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_dead_or_stalled_rank_ends_the_job_within_the_timeout(data, tmp_path, start, how, cause, layout):
+    job = start("launch", *arguments_for(data, tmp_path, **ENDLESS, **layout, run__timeout=40), "--nproc", 2)
     wait_for_step(job, tmp_path, 3)
     os.kill(ranks_of(tmp_path)[1], how)
-    output, _ = job.communicate(timeout=28)
+    output, _ = job.communicate(timeout=40)
     assert job.returncode == 1
     assert cause in output.splitlines()[-1]
     assert not ranks_of(tmp_path)

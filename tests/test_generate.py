@@ -12,8 +12,9 @@ from mome_checkpoints.load_model import load_model
 from mome_checkpoints.run_folder import find_checkpoint
 from mome_data.dataset import Dataset
 from mome_data.tokenizer import Tokenizer
-from runs import metrics, mome, open_session, relative_error, train
-from test_model import random_model
+from mome_launch.check import relative_error
+from runs import metrics, mome, open_session, train
+from test_model import EVERYTHING, random_model
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def trained(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("prompt", [1, 7, 90])
-@pytest.mark.parametrize("changes", [{}, {"kv_heads": 2, "top_k": 1}])
+@pytest.mark.parametrize("changes", [{}, {"kv_heads": 2, "top_k": 1}, EVERYTHING])
 def test_cached_decoding_equals_a_full_pass_also_past_the_context(prompt, changes, monkeypatch):
     monkeypatch.setattr(decoder, "_PREFILL_TOKENS", 8)
     model, tokens = random_model(**changes), torch.randint(101, (110,), generator=torch.manual_seed(2))

@@ -9,7 +9,7 @@ import torch
 import reference
 from megatron_mome import MoME
 from megatron_mome.model.config import ModelConfig
-from runs import relative_error
+from mome_launch.check import relative_error
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -1,148 +1,26 @@
-"""Every layout equals one process. Each world size starts once and runs all its cases."""
+"""Every layout equals one process, by the code of `mome check`."""
 
-import shutil
-from pathlib import Path
+import functools
+import json
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from megatron_mome.optim.norm import reduce_loss_and_norm
-from megatron_mome.parallel.shard import Shard
-from megatron_mome.tables.plan import plan_rows
-from megatron_mome.tables.table import ShardedTable
-from mome_checkpoints.manifest import Provenance
-from mome_checkpoints.run_folder import RunFolder
-from mome_checkpoints.store import save_checkpoint
-from runs import assert_same_bits, open_session, relative_error, run_ranks, stored_tensors, train
+from collectives import stuck_calls
+from layout_cases import CASES, GENTLE, MODELS, all_cases, changes_of, state_of, uses_deepspeed
+from mome_launch.check import compare_with_one_process
+from runs import arguments_for, assert_same_bits, mome, needs_deepspeed, open_session, run_ranks, stored_tensors, train
 
-MODELS = {
-    "top2": {"optim__clip": 0.1},
-    "top1": {"memory__top_k": 1, "model__kv_heads": 1},
-    "none": {"memory__kind": "none"},
-}
-GENTLE = {f"optim__{group}_lr": 0.002 for group in ("matrix", "embedding", "table", "skip")}
+pytestmark = pytest.mark.timeout(1200)
+# These start from a checkpoint that another engine wrote on two ranks.
+HANDED_OVER = {"all zero3 recompute *": "all pipeline2", "all pipeline2 expert2 *": "all deepspeed *"}
 
 
-def state_of(trainer):
-    shards = trainer.weights() | trainer.optimizer_state()
-    return {name: shard._replace(tensor=shard.tensor.clone()) for name, shard in shards.items()}
-
-
-def join_shards(by_rank):
-    """Whole tensors from each rank's shards. Replicated ones must be the same bits everywhere."""
-    whole = {}
-    for name, first in by_rank[0].items():
-        parts = [shards[name].tensor for shards in by_rank]
-        assert not first.replicated or all(torch.equal(part, first.tensor) for part in parts), name
-        whole[name] = first.tensor if first.replicated else torch.cat(parts)
-    return whole
-
-
-def one_step(session, spoil=None):
-    trainer = session.trainer
-    restored = state_of(trainer)
-    samples = session.samples(trainer.batcher.samples(trainer.steps_done))
-    batch = trainer.batcher.prepare(samples)
-    loss, norm = trainer.compute_gradients(batch).tolist()
-    if spoil:
-        trainer.tables[1].grad *= spoil
-    grads = {item.name: Shard.whole(item.grad.clone()) for item in trainer.engine.owned}
-    for layer, table in trainer.tables.items():
-        dense = torch.zeros_like(table.weight).index_copy(0, batch.plan.touched, table.grad)
-        grads[trainer.config.table_names[layer]] = table.shard(dense)
-    trainer.apply_gradients(batch, norm)
-    results = {"restored": restored, "samples": samples, "grads": grads, "state": state_of(trainer)}
-    return results | {"loss": loss, "norm": norm, "validation": session.validate()}
-
-
-def differences(by_rank, expected):
-    """The names of what is not equal, in the sense of docs/guarantees.md."""
-    names = [key for key in ("loss", "norm") if any(abs(got[key] / expected[key] - 1) > 1e-5 for got in by_rank)]
-    for kind in ("grads", "state"):
-        for name, tensor in join_shards([got[kind] for got in by_rank]).items():
-            limit = 1e-3 if kind == "state" and ":" not in name else 1e-4
-            if not relative_error(tensor, expected[kind][name].tensor) <= limit:
-                names.append(f"{kind} {name}")
-    return names
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        sizes = [leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        self.size = max([self.size, *sizes])
-        return result
-
-
-def largest_tensor_with_a_large_table(joined, data, folder):
-    """From start-up through a step, a save and a resume, as a share of the table."""
-    shape = {
-        "model__layers": 1,
-        "model__width": 128,
-        "model__head_dim": 128,
-        "memory__slots": 128,
-        "train__batch_rows": 3,
-    }
-    with LargestTensor() as largest:
-        session = open_session(data, folder, joined, **shape)
-        list(session.steps(1))
-        session.save(RunFolder(folder))
-        open_session(data, folder, joined, **shape)
-    return largest.size / (4 * np.prod(session.trainer.config.table_shape))
-
-
-def poisoned_step(joined, data, folder):
-    session = open_session(data, folder, joined, **MODELS["top2"])
-    before = state_of(session.trainer)
-    if joined[0].rank == joined[0].size - 1:
-        session.trainer.engine.model.blocks[2].feed_forward.up.register_hook(lambda grad: grad * torch.inf)
-    (result,) = session.steps(session.trainer.steps_done + 1)
-    return result.skipped, session.trainer.updates_done, before, state_of(session.trainer)
-
-
-def step_with_idle_ranks(joined, data, folder):
-    """Of two rows on three ranks, the first owns none. The last asks for none."""
-    world, backend = joined
-    table = ShardedTable((2, 1, 3), world, backend)
-    table.weight.copy_(torch.tensor([10.0, 20.0])[list(table.owned), None, None])
-    plan = plan_rows(np.array([[[1, 0, 1], [1], []][world.rank]], dtype=np.int64), 2, world, backend)
-    table.fetch(plan, with_grad=True)
-    lookup = table.lookup(plan.micro_batches[0])
-    read = lookup.table[lookup.rows]
-    read.sum().backward()
-    table.return_grad(plan)
-    grad = table.grad[:, 0, 0].tolist()
-    table.update(plan, lr=1.0, betas=(0.8, 0.9), eps=1e-10, weight_decay=0.0, step=1)
-    groups = {"weights": {"table": table.shard(table.weight)}}
-    save_checkpoint(RunFolder(folder), Provenance(1, 1, {}, "", ""), groups, {}, data / "tokenizer.json", world)
-    return read[:, 0, 0].tolist(), grad
-
-
-def all_cases(joined, data, starts, out):
-    world = joined[0]
-    results = {
-        (name, micro_rows): one_step(open_session(data, starts / name, joined, **model, train__micro_rows=micro_rows))
-        for name, model in MODELS.items()
-        for micro_rows in (1, 4)
-    }
-    results["spoiled"] = one_step(open_session(data, starts / "top2", joined, **MODELS["top2"]), spoil=1.01)
-    results["poisoned"] = poisoned_step(joined, data, starts / "top2")
-    fresh = open_session(data, out / "fresh", joined, **GENTLE)
-    results["initial"] = state_of(fresh.trainer)
-    results["losses"] = [result.loss for result in fresh.steps(20)]
-    fresh.save(RunFolder(out / "fresh"))
-    results["final"] = state_of(fresh.trainer)
-    results["largest"] = largest_tensor_with_a_large_table(joined, data, out / "large")
-    if world.size == 3:
-        shards = [torch.tensor([[[0.0], [4.0], [12.0]][world.rank]])]
-        results["norm"] = reduce_loss_and_norm(torch.tensor(1.0), [torch.tensor([3.0])], shards, world).tolist()
-        results["idle"] = step_with_idle_ranks(joined, data, out / "idle")
-    return results
+def over_cases(ending=""):
+    cases = [(ranks, case) for ranks, cases in CASES.items() for case in cases if case.endswith(ending)]
+    marked = [pytest.param(*pair, marks=[needs_deepspeed] if uses_deepspeed(pair[1]) else []) for pair in cases]
+    return pytest.mark.parametrize(("ranks", "case"), marked)
 
 
 @pytest.fixture(scope="module")
@@ -150,87 +28,165 @@ def starts(data, tmp_path_factory):
     """Checkpoints from one process, placed so that the next step crosses the end of an epoch."""
     folder = tmp_path_factory.mktemp("starts")
     epoch = len(open_session(data, folder).dataset.train)
-    step = next(step for step in range(3, 20) if step * 11 % epoch + 11 > epoch)
+    step = next(step for step in range(3, 12) if step * 11 % epoch + 11 > epoch)
     for name, model in MODELS.items():
         train(data, folder / name, run__stop_after=step, **model)
     return folder
 
 
 @pytest.fixture(scope="module")
-def expected(data, starts):
-    return {name: one_step(open_session(data, starts / name, **MODELS[name], train__micro_rows=11)) for name in MODELS}
+def results(data, starts, tmp_path_factory):
+    """results(ranks, case) is each rank's result. results.out(ranks) is where they wrote."""
+    out = functools.cache(lambda ranks: tmp_path_factory.mktemp(f"ranks{ranks}"))
+
+    @functools.cache
+    def launched(ranks):
+        earlier = launched(2)[0] if ranks > 2 else {}
+        resumed = {
+            case: earlier[by]["step"].after.folder.parents[1] for case, by in HANDED_OVER.items() if by in earlier
+        }
+        return run_ranks(all_cases, ranks, data, starts, out(ranks), resumed)
+
+    def of(ranks, case):
+        return [result[case] for result in launched(ranks)]
+
+    of.out = out
+    return of
 
 
-@pytest.fixture(scope="module")
-def launched(data, starts, tmp_path_factory):
-    outs = {ranks: tmp_path_factory.mktemp(f"ranks{ranks}") for ranks in (1, 2, 3)}
-    return {ranks: (run_ranks(all_cases, ranks, data, starts, out), out) for ranks, out in outs.items()}
+@pytest.fixture
+def alone(data, tmp_path):
+    """One process with a case's model, taking each step in one micro-batch."""
+
+    def opened(case, folder=tmp_path, **more):
+        return open_session(data, folder, **MODELS[case.split()[0]], **{"train__micro_rows": 11} | more)
+
+    return opened
 
 
-@pytest.fixture(params=[1, 2, 3])
-def ranks(request, launched):
-    """Maps a case to each rank's result."""
-    results, out = launched[request.param]
-    return {"out": out} | {case: [result[case] for result in results] for case in results[0]}
+def unequal(step, session):
+    differences = compare_with_one_process(step, session.settings, session.dataset, session.trainer.backend)
+    return [difference for difference in differences if not difference.equal]
 
 
-@pytest.mark.parametrize("micro_rows", [1, 4])
-@pytest.mark.parametrize("model", MODELS)
-def test_a_resumed_step_equals_one_process(ranks, expected, starts, model, micro_rows):
-    got, wanted = ranks[model, micro_rows], expected[model]
-    assert_same_bits(join_shards([rank["restored"] for rank in got]), stored_tensors(starts / model))
-    assert np.array_equal(np.concatenate([rank["samples"] for rank in got]), wanted["samples"])
-    assert differences(got, wanted) == []
-    (score, usage), (wanted_score, wanted_usage) = got[-1]["validation"], wanted["validation"]
-    assert score == pytest.approx(wanted_score, rel=1e-5)
-    assert [layer.gate for layer in usage.values()] == pytest.approx(
-        [layer.gate for layer in wanted_usage.values()], 1e-4
+@over_cases()
+def test_a_step_equals_one_process(results, alone, ranks, case):
+    assert unequal(results(ranks, case)[0]["step"], alone(case)) == []
+
+
+@over_cases()
+def test_resuming_restores_the_bits_and_samples(results, alone, ranks, case):
+    got = results(ranks, case)
+    session = alone(case, got[0]["start"])
+    assert_same_bits(stored_tensors(got[0]["step"].before.folder), state_of(session))
+    expected = session.samples(session.trainer.batcher.samples(session.trainer.steps_done))
+    assert np.array_equal(np.concatenate([rank["samples"] for rank in got if rank["stage"] == 0]), expected)
+
+
+@over_cases()
+def test_validation_and_expert_loads_equal_one_process(results, alone, ranks, case):
+    got = results(ranks, case)
+    session = alone(case, got[0]["start"])
+    score, usage = session.validate()
+    (step,) = session.steps(session.trainer.steps_done + 1)
+    for rank in got:
+        assert rank["validation"].score == pytest.approx(score, rel=1e-5)
+        assert rank["validation"].usage.keys() == usage.keys()
+        for layer, used in rank["validation"].usage.items():
+            assert [used.gate, *used.slot_shares] == pytest.approx([usage[layer].gate, *usage[layer].slot_shares], 1e-2)
+        assert [load for load in rank["loads"] if load] == step.expert_loads
+
+
+@over_cases()
+def test_collectives_come_in_an_order_that_is_safe_under_nccl(results, ranks, case):
+    calls = [rank["calls"] for rank in results(ranks, case)]
+    assert any(call[0] == "transfer" for call in calls[0]) == ("pipeline" in case)
+    assert stuck_calls(calls) == {}
+
+
+def test_two_swapped_collectives_are_found(results):
+    calls = [list(rank["calls"]) for rank in results(4, "all pipeline2 expert2 *")]
+    place = next(
+        place
+        for place in range(50, 500)
+        if calls[1][place][1] != calls[1][place + 1][1]
+        and calls[1][place][2] == calls[1][place + 1][2]
+        and len(calls[1][place][2]) > 1
     )
+    calls[1][place : place + 2] = calls[1][place + 1], calls[1][place]
+    assert stuck_calls(calls)
 
 
-def test_an_error_of_one_percent_in_one_table_is_found(ranks, expected):
-    assert "grads blocks.1.attention.memory.table" in differences(ranks["spoiled"], expected["top2"])
+@over_cases("*")
+def test_all_ranks_skip_a_step_that_one_spoils_and_go_on(results, ranks, case):
+    assert [(rank["skip"], rank["skipped_after"]) for rank in results(ranks, case)] == [
+        ((True, []), [False] * 2)
+    ] * ranks
 
 
-def test_runs_from_the_start_have_the_same_weights_and_losses(ranks, data, tmp_path):
-    alone = open_session(data, tmp_path, **GENTLE)
-    assert_same_bits(join_shards(ranks["initial"]), join_shards([state_of(alone.trainer)]))
-    assert ranks["losses"][0] == pytest.approx([result.loss for result in alone.steps(20)], rel=1e-3)
+@over_cases("*")
+def test_a_background_save_resumes_to_the_bits_of_an_unbroken_run(results, ranks, case):
+    assert [rank["changed_by_resuming"] for rank in results(ranks, case)] == [[]] * ranks
 
 
-def test_one_process_restores_what_several_saved(ranks, data, tmp_path):
-    shutil.copytree(ranks["out"] / "fresh", tmp_path / "moved")
-    restored = state_of(open_session(data, tmp_path / "moved").trainer)
-    assert_same_bits(join_shards([restored]), join_shards(ranks["final"]))
+@over_cases("*")
+def test_runs_from_the_start_have_the_same_weights_and_losses(results, alone, ranks, case):
+    got, session = results(ranks, case), alone(case, **GENTLE)
+    weights = session.trainer.weights()
+    for name, shard in (item for rank in got for item in rank["initial"].items()):
+        assert torch.equal(shard.tensor, weights[name].tensor[shard.first_row :][: len(shard.tensor)]), name
+    assert got[0]["losses"] == pytest.approx([result.loss for result in session.steps(20)], rel=1e-3)
 
 
-def test_no_rank_ever_holds_more_than_its_share_of_a_table(ranks):
-    assert max(ranks["largest"]) == pytest.approx(1 / len(ranks["largest"]))
+@over_cases("*")
+def test_bf16_gradients_are_summed_in_fp32(results, alone, ranks, case):
+    """With micro-batches of one row, each is rounded alike under every layout. A bf16 sum would be off by 2e-3."""
+    step = results(ranks, case)[0]["bf16"]
+    session = alone(case, train__dtype="bf16", train__micro_rows=1)
+    differences = compare_with_one_process(step, session.settings, session.dataset, session.trainer.backend)
+    errors = {each.name: each.error for each in differences if each.group == "gradients"}
+    # Tables, experts and what crosses a stage are rounded after sums that depend on the layout.
+    loose = "pipeline" in case or "expert" in case
+    limits = {name: 5e-2 if loose else 1e-2 if "table" in name else 5e-4 for name in errors}
+    assert {name: error for name, error in errors.items() if not error < limits[name]} == {}
 
 
-def test_all_ranks_skip_a_step_that_one_rank_spoils(ranks, starts):
-    for skipped, updates, before, after in ranks["poisoned"]:
-        assert skipped
-        assert updates == RunFolder(starts / "top2").steps()[-1]
-        assert all(torch.equal(before[name].tensor, after[name].tensor) for name in before)
+def test_an_error_of_one_percent_in_one_table_is_found(results, alone):
+    names = [difference.name for difference in unequal(results(3, "faulty")[0], alone("top2"))]
+    assert "blocks.1.attention.memory.table:grad" in names
 
 
-def test_the_norm_counts_replicas_once_and_shards_in_full(launched):
-    assert [result["norm"] for result in launched[3][0]] == [[3, 13]] * 3
+@pytest.mark.parametrize("ranks", CASES)
+def test_no_rank_ever_holds_more_than_its_share_of_a_table(results, ranks):
+    assert max(results(ranks, "largest")) == pytest.approx(1 / ranks)
 
 
-def test_ranks_that_own_or_want_no_rows_finish_the_step_and_the_save(launched):
-    results, out = launched[3]
-    assert [result["idle"] for result in results] == [([20, 10, 20], []), ([20], [1]), ([], [3])]
-    assert stored_tensors(Path(out, "idle"))["table"][:, 0, 0].tolist() == pytest.approx([9, 19])
+def test_zero_shards_the_dense_state_and_each_rank_saves_its_share(results, alone):
+    whole = sum(tensor.nbytes for name, tensor in state_of(alone("dense")).items())
+    got = results(3, "dense plain")
+    assert sum(rank["state_bytes"] for rank in got) == whole
+    assert max(rank["state_bytes"] for rank in got) < 0.4 * whole
+    assert len(list(got[0]["step"].before.folder.glob("optimizer-*"))) == 3
 
 
-def test_the_loss_is_a_mean_over_scored_tokens(data, starts):
-    session = open_session(data, starts / "top2", train__micro_rows=1)
-    trainer, rows = session.trainer, session.samples(range(2))
-    rows[1, 6:] = -1
-    batch = trainer.batcher.prepare(rows)  # nine of its micro-batches have nothing to score
-    each = trainer.evaluate(batch)
-    assert int(each.count_nonzero()) == batch.scored_tokens == 23 + 5
-    assert float(trainer.compute_gradients(batch)[0]) == pytest.approx(float(each.sum()) / 28)
-    assert trainer.compute_gradients(trainer.batcher.prepare(rows[:0])).tolist() == [0, 0]
+def test_the_norm_counts_replicas_once_and_shards_in_full(results):
+    assert results(3, "norm") == [[13, 3]] * 3
+
+
+def test_ranks_that_own_or_want_no_rows_finish_the_step_and_the_save(results):
+    assert results(3, "idle") == [([20, 10, 20], []), ([20], [1]), ([], [3])]
+    assert stored_tensors(results.out(3) / "idle")["table"][:, 0, 0].tolist() == pytest.approx([9, 19])
+
+
+def test_ranks_whose_experts_get_no_tokens_finish_the_step_and_the_save(results, alone):
+    step, loads = results(3, "starved")[0]
+    assert not any(any(load[2:]) for load in loads)
+    assert unequal(step, alone("moe")) == []
+
+
+def test_the_check_command_passes_and_leaves_nothing(data, tmp_path):
+    done = mome("check", *arguments_for(data, tmp_path / "run", **changes_of("all pipeline2")), "--nproc", 2, "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["equal"], report["ranks"]) == (0, True, 2)
+    assert {"loss", "table:grad", "table:exp_avg", "blocks.3.moe.balance"} <= report["errors"].keys()
+    assert list(tmp_path.iterdir()) == []

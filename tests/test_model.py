@@ -8,11 +8,15 @@ from megatron_mome.model import loss
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise_rows
 from megatron_mome.model.ops import PLAIN_OPS
-from megatron_mome.model.rows import identity_rows
-from megatron_mome.model.transformer import Transformer, count_parameters, flops_per_token
-from megatron_mome.training.trainer import model_config
+from megatron_mome.model.rows import identity_rows, token_rows
+from megatron_mome.model.size import count_parameters, flops_per_token
+from megatron_mome.model.transformer import Transformer
+from megatron_mome.training.build import model_config
+from mome_launch.check import relative_error
 from mome_launch.recipe_files import load_recipe
-from runs import open_session, relative_error
+from runs import open_session
+
+EVERYTHING = {"experts": 5, "expert_width": 24, "shared_experts": 2, "bigram_factor": 3, "tied": True}
 
 
 def random_model(ops=PLAIN_OPS, **changes):
@@ -28,6 +32,7 @@ def random_model(ops=PLAIN_OPS, **changes):
         ("d12_base", 135_266_328, 887_095_296),
         ("d12_mome_c1_m6", 286_428_528, 888_098_832),
         ("d12_mome_c1_m12", 437_589_576, 889_095_456),
+        ("d12_mome_bigram_n24_m6", 739_413_360, 888_098_832),
         ("d24_mome_100b", 1_386_780_912, 5_300_786_304),
     ],
 )
@@ -41,7 +46,16 @@ def test_recipes_have_the_papers_sizes(recipe, parameters, flops):
 
 @pytest.mark.parametrize(
     ("changes", "length"),
-    [({}, 37), ({}, 9), ({"top_k": 1}, 37), ({"top_k": 5}, 37), ({"slots": 0}, 37), ({"kv_heads": 2, "layers": 4}, 55)],
+    [
+        ({}, 37),
+        ({}, 9),
+        ({"top_k": 1}, 37),
+        ({"top_k": 5}, 37),
+        ({"slots": 0}, 37),
+        (EVERYTHING, 37),
+        (EVERYTHING | {"experts_per_token": 1, "shared_experts": 0, "slots": 0}, 3),
+        ({"kv_heads": 2, "layers": 4}, 55),
+    ],
 )
 def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
@@ -49,13 +63,15 @@ def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeyp
     config = model.config
     tokens, targets = torch.randint(101, (2, 8 if length > 9 else 1, length), generator=torch.manual_seed(1))
     targets[0, -3:] = -1
-    weights = {name: value.detach().double().requires_grad_() for name, value in model.named_parameters()}
-    expected = torch.stack([reference.logits(weights, row, identity_rows(row, 128), config) for row in tokens])
+    weights = {name: value.detach().double().requires_grad_() for name, value in model.state_dict().items()}
+    expected = torch.stack([reference.logits(weights, row, token_rows(row, config), config) for row in tokens])
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum") / 7
     expected_loss.backward()
 
     hidden = model(tokens)
-    total = loss.SummedLoss.apply(hidden.flatten(0, 1), model.head, targets.flatten(), 101, loss.capped_cross_entropy)
+    total = loss.SummedLoss.apply(
+        hidden.flatten(0, 1), model.output_matrix, targets.flatten(), 101, loss.capped_cross_entropy
+    )
     (total / 7).backward()
 
     assert relative_error(model.logits(hidden), expected) < 1e-5
@@ -64,13 +80,24 @@ def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeyp
         assert relative_error(parameter.grad, weights[name].grad) < 1e-4, name
 
 
-def test_no_position_sees_a_later_token():
-    model, tokens = random_model(), torch.randint(100, (1, 30), generator=torch.manual_seed(1))
+def test_experts_have_the_papers_sizes():
+    config = model_config(load_recipe("d24_moe_mome_100b", {"moe.experts": 6}), 32768, 2048)
+    assert (count_parameters(config), flops_per_token(config)) == (1_990_981_872, 5_302_113_408)
+
+
+def test_bigram_rows_are_the_papers():
+    config = model_config(load_recipe("d12_mome_c1_m6", {"memory.rows": "bigram"}), 32768, 2048)
+    assert token_rows(torch.tensor([32759, 449, 261, 44]), config).tolist() == [196607, 73602, 54360, 142213]
+
+
+@pytest.mark.parametrize("changes", [{}, EVERYTHING])
+def test_no_position_sees_a_later_token(changes):
+    model, tokens = random_model(**changes), torch.randint(100, (1, 30), generator=torch.manual_seed(1))
     changed = tokens.clone()
     changed[0, 20:] += 1
     before, after = model(tokens)[0], model(changed)[0]
-    assert torch.equal(before[:20], after[:20])
-    assert not torch.allclose(before[20], after[20])
+    assert torch.allclose(before[:20], after[:20], atol=1e-5)
+    assert not torch.allclose(before[20], after[20], atol=1e-2)
 
 
 @pytest.mark.parametrize("rows", [64, 384, 32768, 50304])

@@ -6,9 +6,10 @@ import torch
 import reference
 from megatron_mome.optim import adamw
 from megatron_mome.optim.schedule import Schedule
-from megatron_mome.training.trainer import model_config
+from megatron_mome.training.build import model_config
+from mome_launch.check import relative_error
 from mome_launch.recipe_files import load_recipe
-from runs import open_session, relative_error
+from runs import open_session
 
 
 def schedule_of(recipe, **values):
@@ -21,7 +22,13 @@ def test_rates_scale_with_width_batch_and_depth():
     rates = {role: schedule.adam(role, 0)["lr"] for role in schedule.adam_groups}
     wide = 2 * math.sqrt(0.5)
     assert rates == pytest.approx(
-        {"embedding": 0.3 * wide, "head": 0.004 * wide, "table": 0.2 * wide, "router_bias": 0.02 * wide}
+        {
+            "embedding": 0.3 * wide,
+            "head": 0.004 * wide,
+            "tied_embedding": 0.004 * wide,
+            "table": 0.2 * wide,
+            "router_bias": 0.02 * wide,
+        }
         | {"residual_scale": 0.01, "skip_scale": 1.0}
     )
     assert schedule.muon(0) == pytest.approx({"lr": 0.04, "momentum": 0.85, "decay": 0.05})
@@ -33,12 +40,14 @@ def test_rates_warm_up_hold_and_fall():
     assert [schedule.multiplier(step) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
-@pytest.mark.parametrize("clip", [0, 0.05])
-def test_steps_match_stock_adamw_and_the_definition_of_muon(data, tmp_path, clip):
+@pytest.mark.parametrize(("clip", "experts"), [(0, 0), (0.05, 3)])
+def test_steps_match_stock_adamw_and_the_definition_of_muon(data, tmp_path, clip, experts):
     """The same gradients go to both sides. Most table rows are idle in most steps."""
-    session = open_session(data, tmp_path, optim__clip=clip, optim__warmdown=0, optim__table_decay=0.1)
+    session = open_session(
+        data, tmp_path, optim__clip=clip, moe__experts=experts, optim__warmdown=0, optim__table_decay=0.1
+    )
     trainer = session.trainer
-    weights = {name: shard.tensor.double() for name, shard in trainer.weights().items()}
+    weights = {name: shard.tensor.double() for name, shard in trainer.weights().items() if "balance" not in name}
     groups = {
         "embedding": {"lr": 0.05},
         "head": {"lr": 0.004},
@@ -53,27 +62,26 @@ def test_steps_match_stock_adamw_and_the_definition_of_muon(data, tmp_path, clip
         if (kind := name.split(".")[-1]) in groups
     ]
     stock = torch.optim.AdamW(adam, betas=(0.8, 0.95), eps=1e-10, weight_decay=0)
-    muon = {name: {} for name in weights if name.split(".")[-1] not in groups}
+    muon = {name: [{}, {}, {}] for name in weights if name.split(".")[-1] not in groups}
 
     for step in range(5):
         batch = trainer.batcher.prepare(session.samples(trainer.batcher.samples(step)))
-        _, norm = trainer.compute_gradients(batch).tolist()
-        grads = {item.name: item.grad.double() for item in trainer.engine.owned}
-        for layer, table in trainer.tables.items():
-            whole = torch.zeros(table.shape).index_copy(0, batch.plan.touched, table.grad)
-            grads[trainer.config.table_names[layer]] = whole.double()
+        norm = float(trainer.compute_gradients(batch)[0])
+        grads = {name.removesuffix(":grad"): grad.tensor.double() for name, grad in trainer.gradients().items()}
         assert norm == pytest.approx(math.hypot(*(float(grad.norm()) for grad in grads.values())), rel=1e-6)
         assert norm > clip
-        trainer.apply_gradients(batch, norm)
+        trainer.apply_gradients(norm)
         for name, weight in weights.items():
             weight.grad = grads[name] * (clip / norm if clip else 1)
             if name in muon:
                 rule = 0.01, 0.85 + 0.1 * step / 300, 0.01 * (1 - step / 20)
-                weight.copy_(reference.muon_step(weight, weight.grad, muon[name], *rule))
+                matrices = (tensor.view(-1, *weight.shape[-2:]) for tensor in (weight, weight.grad))
+                for matrix, grad, state in zip(*matrices, muon[name], strict=False):
+                    matrix.copy_(reference.muon_step(matrix, grad, state, *rule))
         stock.step()
 
-    for name, shard in trainer.weights().items():
-        assert relative_error(shard.tensor, weights[name]) < (1e-3 if name in muon else 1e-5), name
+    for name, weight in weights.items():
+        assert relative_error(trainer.weights()[name].tensor, weight) < (1e-3 if name in muon else 1e-5), name
 
 
 def test_idle_rows_decay_in_fp32(monkeypatch):
@@ -92,4 +100,4 @@ def test_bf16_computes_over_fp32_weights(data, tmp_path):
     assert curves[0] != curves[1]
     trainer = sessions[0].trainer
     assert {shard.tensor.dtype for shard in (trainer.weights() | trainer.optimizer_state()).values()} == {torch.float32}
-    assert torch.equal(trainer.engine.model.head, trainer.weights()["head"].tensor.bfloat16())
+    assert torch.equal(trainer.engine.parameters["head"], trainer.weights()["head"].tensor.bfloat16())

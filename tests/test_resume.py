@@ -39,9 +39,9 @@ def contents(folder):
 
 def test_a_stopped_and_moved_run_gives_the_bits_of_an_unbroken_one(data, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "FILE_BYTES", 70_001)  # tensors span files
-    assert not train(data, tmp_path / "here", run__stop_after=5, **SHORT)["finished"]
+    assert train(data, tmp_path / "here", run__stop_after=5, **SHORT)["state"] == "stopped"
     moved_data = shutil.copytree(data, tmp_path / "data")
-    assert train(moved_data, (tmp_path / "here").rename(tmp_path / "there"), **SHORT)["finished"]
+    assert train(moved_data, (tmp_path / "here").rename(tmp_path / "there"), **SHORT)["state"] == "finished"
     assert losses(tmp_path / "there") == losses(unbroken)
     assert_same_bits(stored_tensors(tmp_path / "there"), stored_tensors(unbroken))
     assert max(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 75_000

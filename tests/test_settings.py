@@ -1,10 +1,11 @@
+import importlib.util
 import json
 import subprocess
 import sys
 
 import pytest
 
-from megatron_mome.settings.build import check_layout
+from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import SettingsError
 from mome_launch.recipe_files import built_in_recipes, settings_from
 from runs import mome
@@ -85,11 +86,36 @@ def test_a_bad_setting_is_refused_with_a_way_out(arguments, message):
         settings_from(["tiny", *arguments.split()])
 
 
-def test_impossible_layouts_are_refused():
-    with pytest.raises(SettingsError, match=r"parallel.engine=single .* 2 ranks"):
-        check_layout(settings_from(["tiny", "--parallel.engine", "single"]), 2)
-    with pytest.raises(SettingsError, match=r"train.batch_rows=12 .* 13 ranks"):
-        check_layout(settings_from(["tiny"]), 13)
+@pytest.mark.parametrize(
+    ("ranks", "arguments", "message"),
+    [
+        (2, "--parallel.engine single", "parallel.engine=single .* 2 ranks"),
+        (13, "", "train.batch_rows=12 .* 13 ranks"),
+        (4, "--parallel.pipeline 3", r"parallel.pipeline=3 .* try one of \[1, 2, 4\]"),
+        (4, "--parallel.table 3", "parallel.table=3"),
+        (2, "--parallel.expert 2", "set moe.experts"),
+        (2, "--parallel.expert 2 --moe.experts 3", r"parallel.expert=2 .* 3 experts"),
+        (2, "--parallel.expert 2 --moe.experts 4 --parallel.pipeline 2", "1 ranks of a stage"),
+        (6, "--parallel.pipeline 6", "more chunks than model.layers=4"),
+        (2, "--parallel.interleave 2", "needs parallel.pipeline"),
+        (2, "--parallel.pipeline 2 --parallel.split 3,2", "add up to model.layers=4"),
+        (2, "--parallel.pipeline 2 --parallel.split 0,4", "only the last may be 0"),
+        (2, "--parallel.engine megatron --parallel.zero 2", "needs parallel.engine=deepspeed"),
+        (2, "--parallel.zero 2 --parallel.pipeline 2", "needs parallel.engine=megatron"),
+        (2, "--memory.fetch slots --parallel.pipeline 2", "parallel.pipeline=2 .* memory.fetch=rows"),
+        (1, "--memory.fetch slots --train.recompute true", "train.recompute=true .* memory.fetch=rows"),
+        (1, "--optim.adam apex --parallel.engine deepspeed", "optim.adam=torch|pip install"),
+    ],
+)
+def test_impossible_layouts_are_refused(ranks, arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        check_layout(settings_from(["tiny", *arguments.split()]), ranks)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("amp_C") is not None, reason="apex is installed")
+def test_asking_for_apex_without_it_says_where_to_get_it():
+    with pytest.raises(SettingsError, match=r"github.com/NVIDIA/apex"):
+        check_layout(settings_from(["tiny", "--optim.adam", "apex"]), 1)
 
 
 @pytest.mark.parametrize("name", built_in_recipes())

@@ -13,5 +13,5 @@ def load_model(checkpoint: Checkpoint, backend: Backend) -> Transformer:
         model = Transformer(ModelConfig(**checkpoint.provenance.model), backend.kernels.ops)
     model.compute_in(backend.dtype)
     model.add_tables()
-    load_shards(checkpoint, {name: Shard.whole(parameter) for name, parameter in model.named_parameters()})
+    load_shards(checkpoint, {name: Shard.whole(tensor) for name, tensor in model.state_dict().items()})
     return model.requires_grad_(False).eval()

@@ -17,8 +17,8 @@ from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import SETTINGS, TOKENIZER, Checkpoint, FileEntry, Provenance, file_checksum, sync
 from mome_checkpoints.run_folder import RunFolder
 
-# Leaves room for the header within 256 MB.
-FILE_BYTES = 255_000_000
+# Writing or reading a file takes up to twice its size in host memory.
+FILE_BYTES = 128_000_000
 
 Result = TypeVar("Result")
 
@@ -51,23 +51,25 @@ def save_checkpoint(
             results.append(gathered)
         return results
 
-    def write_tensors() -> dict[str, FileEntry]:
+    def write_tensors() -> tuple[dict[str, FileEntry], dict[str, list[int]]]:
         folder.mkdir(parents=True, exist_ok=True)
-        return {
+        files = {
             name: _write_rows(folder / name, shards, rows)
             for group, shards in groups.items()
-            for index, rows in enumerate(_cut_into_files(shards, world.rank))
+            for index, rows in enumerate(_cut_into_files(shards))
             for name in [f"{group}-{world.rank:05}-{index:05}.safetensors"]
         }
+        return files, {name: list(shard.shape) for shards in groups.values() for name, shard in shards.items()}
 
-    files = {name: entry for written in together(write_tensors) for name, entry in written.items()}
+    written = together(write_tensors)
 
     def finish() -> None:
         if world.rank == 0:
             (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
             shutil.copyfile(tokenizer, folder / TOKENIZER)
-            files.update({name: _seal(folder / name, {}) for name in (SETTINGS, TOKENIZER)})
-            shapes = {name: list(shard.shape) for shards in groups.values() for name, shard in shards.items()}
+            files = {name: entry for entries, _ in written for name, entry in entries.items()}
+            files |= {name: _seal(folder / name, {}) for name in (SETTINGS, TOKENIZER)}
+            shapes = {name: shape for _, held in written for name, shape in held.items()}
             Checkpoint(folder, provenance, shapes, files).write()
             run.commit(provenance.step)
 
@@ -94,14 +96,14 @@ def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
                 _local(shards[name], rows).copy_(stored.get_slice(name)[rows.start - start : rows.stop - start])
 
 
-def _cut_into_files(shards: Mapping[str, Shard], rank: int) -> Iterator[dict[str, range]]:
-    """The rows of each tensor that each of this rank's files holds. Rank 0 writes what all ranks have."""
+def _cut_into_files(shards: Mapping[str, Shard]) -> Iterator[dict[str, range]]:
+    """The rows of each tensor that each of this rank's files holds."""
     file: dict[str, range] = {}
     room = FILE_BYTES
     for name, shard in shards.items():
         row_bytes = math.prod(shard.shape[1:]) * shard.tensor.element_size()
         left = range(shard.first_row, shard.first_row + len(shard.tensor))
-        while left and (rank == 0 or not shard.replicated):
+        while left and shard.primary:
             if file and room < row_bytes:
                 yield file
                 file, room = {}, FILE_BYTES

@@ -4,6 +4,7 @@ import typer
 
 # TMP # TMP from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_train
+from mome_launch.commands.check import check
 from mome_launch.commands.generate import generate
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.recipes import recipes
@@ -26,6 +27,7 @@ def main() -> None:
     app.command()(prepare)
     app.command(context_settings=_WITH_SETTINGS)(train)
     app.command(context_settings=_WITH_SETTINGS)(launch)
+    app.command(context_settings=_WITH_SETTINGS)(check)
     app.command()(generate)
     app.command(context_settings=_WITH_SETTINGS)(recipes)
     bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)

@@ -19,8 +19,20 @@ from mome_data.errors import DataError
 if TYPE_CHECKING:
     from megatron_mome.parallel.world import World
 
+
+class LayoutError(Exception):
+    """A layout does not give the numbers of one process."""
+
+
 # Their messages are written for users, so they are shown without a traceback.
-USER_ERRORS: tuple[type[Exception], ...] = (SettingsError, DataError, CheckpointError, DivergedError, OSError)
+USER_ERRORS: tuple[type[Exception], ...] = (
+    SettingsError,
+    DataError,
+    CheckpointError,
+    DivergedError,
+    LayoutError,
+    OSError,
+)
 
 
 def under_torchrun() -> bool:
@@ -60,7 +72,7 @@ def end_with_launcher() -> None:
 
 @contextmanager
 def waking_peers_on_error(world: "World") -> Iterator[None]:
-    """A stopped process sits on torchrun's SIGTERM, which then waits 30 s. Woken, it ends at once."""
+    """torchrun waits 30 s for a stopped process to end. Woken, it finds its peers gone and ends at once."""
     host = socket.gethostname()
     peers = [pid for peer_host, pid in world.gather((host, os.getpid())) if peer_host == host and pid != os.getpid()]
     try:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_mome.evaluation.usage import MemoryUsage
+from megatron_mome.training.loop import StepResult
+from mome_launch.session import Validation
 
 _TAGS = {
     "loss": "train/loss",
@@ -28,13 +29,22 @@ class Metrics:
         self._file = path.open("a", encoding="utf-8")
         self._board = SummaryWriter(str(path.parent), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
 
-    def record(self, values: dict[str, Any], usage: dict[int, MemoryUsage]) -> None:
+    def record(self, result: StepResult, mfu: float, validation: Validation | None) -> None:
+        values = vars(result) | {"mfu": mfu}
+        del values["preempted"]
+        # The busiest expert's load over the mean: 1 is even.
+        peaks = [max(load) * len(load) / max(sum(load), 1) for load in values.pop("expert_loads")]
+        if peaks:
+            values["expert_load"] = max(peaks)
+        if validation:
+            values |= {"val_bpb": validation.score.bpb, "val_tokens": validation.score.tokens}
         # JSON has no NaN.
         self.last = {key: value if math.isfinite(value) else None for key, value in values.items()}
         self._file.write(json.dumps(self.last) + "\n")
         self._file.flush()
         scalars = {tag: values[key] for key, tag in _TAGS.items() if key in values}
-        for layer, used in usage.items():
+        scalars |= {f"expert_load/layer_{layer}": peak for layer, peak in enumerate(peaks)}
+        for layer, used in validation.usage.items() if validation else ():
             scalars[f"gate_strength/layer_{layer}"] = used.gate
             scalars[f"effective_slots/layer_{layer}"] = used.effective_slots
             scalars |= {f"slot_usage_layer_{layer}/slot_{slot}": share for slot, share in enumerate(used.slot_shares)}

@@ -1,10 +1,11 @@
 """Everything that can refuse a run without loading torch: its layout, data, folder and starting point."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_mome.settings.build import check_layout
+from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import PYTHON_TEXT, Settings, SettingsError
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.lock import LOCK
@@ -12,7 +13,7 @@ from mome_checkpoints.manifest import Checkpoint
 from mome_checkpoints.run_folder import RunFolder, find_checkpoint
 from mome_data.dataset import Dataset
 
-METRICS = "metrics.jsonl"
+METRICS, STATUS = "metrics.jsonl", "status.json"
 _PYTHON_TEXT_SIZE = {"vocab_size": 2048, "seq_len": 128, "max_bytes": 5_000_000}
 
 
@@ -24,13 +25,18 @@ class Start:
     resumes: bool
 
 
+def job_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
     check_layout(settings, ranks)
     run = RunFolder(Path(settings.run.dir).expanduser())
     if run.path.exists() and not run.path.is_dir():
         raise SettingsError(f"run.dir={run.path} is a file; name a folder.")
-    if (run.path / METRICS).exists() and not (run.path / LOCK).exists() and not run.steps():
-        raise CheckpointError(f"{run.path / METRICS} is not from a run of ours and would be lost; set another run.dir.")
+    for path in (run.path / METRICS, run.path / STATUS):
+        if path.exists() and not (run.path / LOCK).exists() and not run.steps():
+            raise CheckpointError(f"{path} is not from a run of ours and would be lost; set another run.dir.")
     return run, _open_data(settings.data.path, run)
 
 
@@ -76,8 +82,12 @@ def _open_data(path: str, run: RunFolder) -> Dataset:
 
 
 def _shape_keys(settings: Settings) -> list[str]:
-    sections = ("model.", "memory.kind") if settings.memory.kind == "none" else ("model.", "memory.")
-    return [key for key in settings.flat() if key.startswith(sections)]
+    """The keys that decide what the weights are and mean."""
+    keys = [key for key in settings.flat() if key.startswith("model.")] + ["memory.kind", "moe.experts"]
+    if settings.memory.kind != "none":
+        keys += ["memory.slots", "memory.top_k", "memory.rows"]
+        keys += ["memory.bigram_factor"] if settings.memory.rows == "bigram" else []
+    return keys + (["moe.top_k", "moe.shared", "moe.width"] if settings.moe.experts else [])
 
 
 def _changes(saved: dict[str, Any], settings: Settings, keys: list[str]) -> list[str]:

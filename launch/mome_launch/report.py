@@ -1,18 +1,19 @@
 """What rank 0 tells the user and writes down while a run trains."""
 
+import json
 from contextlib import ExitStack
 from typing import Any, TextIO
 
-from megatron_mome.evaluation.usage import MemoryUsage
-from megatron_mome.model.transformer import count_parameters, flops_per_token
+from megatron_mome.model.size import count_parameters, flops_per_token
+from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.run_folder import RunFolder
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.metrics import Metrics
-from mome_launch.preflight import METRICS, Start
+from mome_launch.preflight import METRICS, STATUS, Start
 from mome_launch.progress import TrainingProgress
-from mome_launch.session import Session
+from mome_launch.session import Session, Validation
 
 
 class RunReport(ExitStack):
@@ -27,39 +28,47 @@ class RunReport(ExitStack):
         self._metrics = Metrics(run.path / METRICS, trainer.steps_done)
         self.callback(self._metrics.close)
         self._progress = self.enter_context(TrainingProgress(stream, trainer.steps_done, last_step, self._step_tokens))
+        session.on_saved = lambda step: self._progress.say(f"step {step}  saved {run.complete(step)}")
+        self._set_status("running")
         self._introduce(start, last_step)
 
-    def step(self, result: StepResult, values: dict[str, Any], usage: dict[int, MemoryUsage], durable: bool) -> None:
-        self._metrics.record(values | {"mfu": result.tokens_per_s * self._mfu_per_token_rate}, usage)
+    def step(self, result: StepResult, validation: Validation | None, durable: bool) -> None:
+        self._metrics.record(result, result.tokens_per_s * self._mfu_per_token_rate, validation)
         if durable:
             self._metrics.sync()
         self._progress.advance(result, self._mfu_per_token_rate)
-        if "val_bpb" in values:
-            self._progress.say(
-                f"step {result.step}  val bpb {values['val_bpb']:.4f} on {values['val_tokens']:,} tokens"
-            )
+        if validation:
+            score = validation.score
+            self._progress.say(f"step {result.step}  val bpb {score.bpb:.4f} on {score.tokens:,} tokens")
 
-    def saved(self, step: int) -> None:
-        self._progress.say(f"step {step}  saved {self._run.complete(step)}")
-
-    def summary(self) -> dict[str, Any]:
+    def finish(self, state: str) -> dict[str, Any]:
+        """The run's summary."""
+        self._set_status(state)
         step, steps = self._session.trainer.steps_done, self._session.settings.train.steps
         return {
             "run": str(self._run.path),
             "step": step,
             "steps": steps,
-            "finished": step >= steps,
+            "state": state,
             "parameters": self._parameters,
             "epochs": self._epochs,
             "tokens_per_s": self._progress.tokens_per_s,
             **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens")},
         }
 
+    def _set_status(self, state: str) -> None:
+        """For scripts around torchrun, which does not pass on its workers' exit status."""
+        draft = self._run.path / f"{STATUS}.partial"
+        draft.write_text(json.dumps({"state": state, "step": self._session.trainer.steps_done}))
+        draft.replace(self._run.path / STATUS)
+
     def _introduce(self, start: Start, last_step: int) -> None:
         session, say = self._session, self._progress.say
         trainer, settings = session.trainer, session.settings
-        config, backend, batcher = trainer.config, trainer.backend, trainer.batcher
+        config, backend, layout = trainer.config, trainer.backend, trainer.layout
         memory = f"MoME, {config.top_k} of {config.slots} slots" if config.slots else "no memory"
+        if config.experts:
+            memory += f", {config.experts_per_token} of {config.experts} experts"
         say(f"model  {self._parameters:,} parameters: {config.layers} layers of width {config.width}, {memory}")
         say(
             f"data   {settings.train.steps:,} steps of {self._step_tokens:,} tokens: "
@@ -67,10 +76,17 @@ class RunReport(ExitStack):
         )
         say(
             f"ranks  {session.world.size} x {device_name(backend.device)}; "
-            f"{batcher.micro_batches} x {batcher.micro_rows} rows each; "
+            f"{layout.micro_batches} x {layout.micro_rows} rows each; "
             f"{str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
             + (", compiled" if backend.compile else "")
         )
+        if session.world.distributed:
+            say(
+                f"layout {engine_name(settings, session.world.size)}, ZeRO {settings.parallel.zero}; "
+                f"data {layout.data_size} x pipeline {layout.stages} "
+                f"(layers {[len(chunk) for chunk in layout.chunks]}); "
+                f"experts over {layout.expert_size}, tables over {layout.table_group.size}"
+            )
         if start.checkpoint is None:
             return
         say(f"{'resuming' if start.resumes else 'starting from the weights of'} {start.checkpoint.folder}")

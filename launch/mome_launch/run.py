@@ -1,34 +1,39 @@
 """A training run from start to end, as one rank sees it."""
 
 import os
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TextIO
 
 from megatron_mome.backend import Backend, choose_backend
-from megatron_mome.evaluation.usage import MemoryUsage
 from megatron_mome.parallel.world import World, join_world
+from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
+from megatron_mome.training.errors import DivergedError
+from megatron_mome.training.loop import StepResult
 from mome_checkpoints.lock import RunLock
 from mome_checkpoints.run_folder import RunFolder
 from mome_data.dataset import Dataset
 from mome_launch.failure import waking_peers_on_error
-from mome_launch.preflight import find_start
+from mome_launch.preflight import find_start, job_size
 from mome_launch.report import RunReport
 from mome_launch.session import Session
 
 
 def join(settings: Settings) -> tuple[World, Backend]:
     backend = choose_backend(settings, int(os.environ.get("LOCAL_RANK", 0)))
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and settings.parallel.engine != "megatron":
+    if engine_name(settings, job_size()) == "single":
         return World(), backend
     # The other half is for ending the job.
     return join_world(backend.device, timedelta(seconds=settings.run.timeout / 2)), backend
 
 
-def train(settings: Settings, run: RunFolder, dataset: Dataset, stream: TextIO) -> dict[str, Any] | None:
-    """Returns the run's summary on rank 0, which alone reports."""
+def train(
+    settings: Settings, run: RunFolder, dataset: Dataset, stream: TextIO, wants_stop: Callable[[], bool] = lambda: False
+) -> tuple[str, dict[str, Any] | None]:
+    """Returns how the run ended and, on rank 0, which alone reports, its summary."""
     world, backend = join(settings)
     with waking_peers_on_error(world), ExitStack() as stack:
         lock = None
@@ -46,24 +51,45 @@ def train(settings: Settings, run: RunFolder, dataset: Dataset, stream: TextIO) 
         last_step = min(settings.train.steps, settings.run.stop_after or settings.train.steps)
         report = stack.enter_context(RunReport(session, run, start, last_step, stream)) if lock else None
 
-        for result in session.steps(last_step):
-            values = asdict(result)
-            usage: dict[int, MemoryUsage] = {}
-            if dataset.val and _is_due(result.step, settings.eval.every, settings.train.steps):
-                score, usage = session.validate()
-                values |= {"val_bpb": score.bpb, "val_tokens": score.tokens}
-            # Weights that give no finite gradient must not push the last good checkpoint out.
-            saves = _is_due(result.step, 0 if result.skipped else settings.checkpoint.every, last_step)
-            if lock and report:
-                lock.check()
-                report.step(result, values, usage, durable=saves)
-            if saves:
-                session.save(run)
-                if report:
-                    report.saved(result.step)
+        try:
+            _record(session.steps(last_step, wants_stop), last_step, session, run, lock, report)
+        except DivergedError:
+            session.wait_for_save()  # every rank is here, and that checkpoint may be the one to go back to
+            raise
         world.leave()
-        return report.summary() if report else None
+        done = session.trainer.steps_done
+        state = "finished" if done >= settings.train.steps else "stopped" if done >= last_step else "preempted"
+        return state, report.finish(state) if report else None
 
 
-def _is_due(step: int, every: int, last: int) -> bool:
-    return step == last or (every > 0 and step % every == 0)
+def _record(
+    results: Iterator[StepResult],
+    last_step: int,
+    session: Session,
+    run: RunFolder,
+    lock: RunLock | None,
+    report: RunReport | None,
+) -> None:
+    """Validate, log and save as each step's turn comes."""
+    settings = session.settings
+    for result in results:
+        last = result.preempted or result.step == last_step
+        validates = session.dataset.val and (
+            result.step == settings.train.steps or _is_due(result.step, settings.eval.every)
+        )
+        validation = session.validate() if validates and not result.preempted else None
+        # Weights that give no finite gradient must not push the last good checkpoint out.
+        saves = last or (_is_due(result.step, settings.checkpoint.every) and not result.skipped)
+        if lock and report:
+            lock.check()
+            report.step(result, validation, durable=saves)
+        if not saves:
+            session.wait_for_save(only_if_done=True)
+        elif settings.checkpoint.background and not last:
+            session.save_in_background(run)
+        else:
+            session.save(run)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

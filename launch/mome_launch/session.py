@@ -1,18 +1,24 @@
 """Wires one rank's trainer to the job's data and checkpoints."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_mome.backend import Backend
 from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, held_out_batch
 from megatron_mome.evaluation.usage import MemoryUsage, memory_usage
+from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
+from megatron_mome.training.build import model_config
 from megatron_mome.training.loop import StepResult, run_steps
-from megatron_mome.training.trainer import Trainer, model_config
+from megatron_mome.training.trainer import Trainer
+from mome_checkpoints.background import in_background, snapshot
 from mome_checkpoints.manifest import TOKENIZER, Provenance
 from mome_checkpoints.run_folder import RunFolder
 from mome_checkpoints.store import load_shards, save_checkpoint
@@ -20,6 +26,11 @@ from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_data.tokenizer import Tokenizer
 from mome_launch.preflight import Start
+
+
+class Validation(NamedTuple):
+    score: BitsPerByte
+    usage: dict[int, MemoryUsage]
 
 
 class Session:
@@ -30,15 +41,18 @@ class Session:
         self.trainer = Trainer(settings, model_config(settings, dataset.vocab_size, dataset.seq_len), world, backend)
         self._order = SampleOrder(dataset.train, settings.run.seed)
         self._byte_lengths = Tokenizer.load(dataset.tokenizer_path).byte_lengths()
+        self.on_saved: Callable[[int], None] = lambda step: None
+        self._savers = world.with_new_host_group()
+        self._saving: Future[None] | None = None
         self._restore(start)
 
     def samples(self, numbers: range) -> np.ndarray:
         return self.dataset.train.rows(self._order.rows(numbers.start, numbers.stop))
 
-    def steps(self, last_step: int) -> Iterator[StepResult]:
-        return run_steps(self.trainer, self.samples, last_step)
+    def steps(self, last_step: int, wants_stop: Callable[[], bool] = lambda: False) -> Iterator[StepResult]:
+        return run_steps(self.trainer, self.samples, last_step, wants_stop)
 
-    def validate(self) -> tuple[BitsPerByte, dict[int, MemoryUsage]]:
+    def validate(self) -> Validation:
         val, limit = self.dataset.val, self.settings.eval.tokens
         assert val is not None
         row_count = min(len(val), math.ceil(limit / self.dataset.seq_len) or len(val))
@@ -49,22 +63,38 @@ class Session:
 
         score = bits_per_byte(self.trainer, rows, row_count, self._byte_lengths)
         if not self.trainer.tables:
-            return score, {}
-        return score, memory_usage(self.trainer, held_out_batch(self.trainer, rows, row_count, 0))
+            return Validation(score, {})
+        return Validation(score, memory_usage(self.trainer, held_out_batch(self.trainer, rows, row_count, 0)))
 
-    def save(self, run: RunFolder) -> None:
+    def state(self) -> dict[str, dict[str, Shard]]:
+        return {"weights": self.trainer.weights(), "optimizer": self.trainer.optimizer_state()}
+
+    def save(self, run: RunFolder, groups: Mapping[str, Mapping[str, Shard]] | None = None) -> None:
+        """Write a checkpoint of `groups`, by default of the state, and wait for it."""
+        self.wait_for_save()
+        self._write(run, self._provenance(), groups or self.state())
+
+    def save_in_background(self, run: RunFolder) -> None:
+        self.wait_for_save()
+        copies = {group: snapshot(shards) for group, shards in self.state().items()}
+        self._saving = in_background(partial(self._write, run, self._provenance(), copies))
+
+    def wait_for_save(self, only_if_done: bool = False) -> None:
+        """Raises what the background save raised."""
+        if self._saving and (self._saving.done() or not only_if_done):
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def _provenance(self) -> Provenance:
         trainer, dataset = self.trainer, self.dataset
-        provenance = Provenance(
-            trainer.steps_done,
-            trainer.updates_done,
-            asdict(trainer.config),
-            dataset.fingerprint,
-            dataset.tokenizer_fingerprint,
-        )
-        groups = {"weights": trainer.weights(), "optimizer": trainer.optimizer_state()}
-        save_checkpoint(run, provenance, groups, self.settings.flat(), dataset.tokenizer_path, self.world)
+        fingerprints = dataset.fingerprint, dataset.tokenizer_fingerprint
+        return Provenance(trainer.steps_done, trainer.updates_done, asdict(trainer.config), *fingerprints)
+
+    def _write(self, run: RunFolder, provenance: Provenance, groups: Mapping[str, Mapping[str, Shard]]) -> None:
+        save_checkpoint(run, provenance, groups, self.settings.flat(), self.dataset.tokenizer_path, self._savers)
         if self.world.rank == 0:
             run.prune(self.settings.checkpoint)
+            self.on_saved(provenance.step)
 
     def _restore(self, start: Start) -> None:
         trainer = self.trainer

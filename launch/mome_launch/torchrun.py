@@ -6,23 +6,35 @@ import signal
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from mome_launch.failure import USER_ERRORS
+from mome_launch.preemption import PREEMPTED, STOP_FILE_VARIABLE, on_stop_signal
 
 
-def launch_ranks(arguments: Sequence[str], ranks: int) -> int:
+def launch_ranks(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
     """Run `mome ARGUMENTS` under torchrun, and return the exit status."""
+    arguments = [*arguments, "--json"] if as_json else arguments
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
     # One machine needs no other interface, and its host name may not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     logging.disable(logging.ERROR)  # torchrun's account of a failure would bury the cause
     with tempfile.TemporaryDirectory(prefix="mome-") as logs:
-        options = [f"--nproc-per-node={ranks}", f"--log-dir={logs}", "--local-addr=127.0.0.1"]
+        # torchrun would kill the ranks 30 s after a SIGTERM, so we take that signal, and a save has its time.
+        stop_file = Path(logs, "stop")
+        os.environ[STOP_FILE_VARIABLE] = str(stop_file)
+        on_stop_signal(stop_file.touch)
+        options = [
+            "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
+            f"--nproc-per-node={ranks}",
+            f"--log-dir={logs}",
+            "--local-addr=127.0.0.1",
+        ]
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]
         try:
             # torchrun reads a `$` in an argument as the start of a macro.
@@ -30,6 +42,8 @@ def launch_ranks(arguments: Sequence[str], ranks: int) -> int:
                 [*options, *rendezvous, "-m", "--", "mome_launch", *(a.replace("$", "$$") for a in arguments)]
             )
         except ChildFailedError as error:
+            if any(failure.exitcode == PREEMPTED for failure in error.failures.values()):
+                return PREEMPTED
             print(_cause(list(error.failures.values())), file=sys.stderr)
             return 1
         except SignalException as error:
@@ -47,7 +61,8 @@ def _cause(failures: list[ProcessFailure]) -> str:
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
         hint = ", perhaps for want of memory" if failure.exitcode == -signal.SIGKILL else ""
         return f"error: rank {failure.local_rank} {how}{hint}. Run the command again to resume."
-    first = min(recorded, key=lambda failure: failure.timestamp)
+    # A stalled rank, once woken, fails in the same second as those that gave it up.
+    first = min(recorded, key=lambda failure: (failure.timestamp, "Timed out" not in str(failure.message)))
     record: dict = first.message  # type: ignore[assignment]
     kind, _, text = record["message"].partition(": ")
     if kind in {error.__name__ for error in (*USER_ERRORS, *OSError.__subclasses__())}:

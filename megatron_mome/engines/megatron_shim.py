@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -15,8 +16,37 @@ def quiet() -> Iterator[None]:
         yield
 
 
+class _NoStream:
+    """A CPU has neither streams nor events, and nothing to wait for."""
+
+    def wait_stream(self, other: object) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
 @contextmanager
-def buffers_on(device: torch.device) -> Iterator[None]:
-    """It allocates gradient buffers on `torch.cuda.current_device()`, whatever device the weights are on."""
-    with patch("torch.cuda.current_device", return_value=device):
+def on_device(device: torch.device) -> Iterator[None]:
+    """Within it, what megatron-core would put on the current GPU goes to a CPU rank's own memory."""
+    zeros = torch.zeros
+
+    def zeros_here(*size: Any, **options: Any) -> torch.Tensor:
+        return zeros(*size, **options | ({"device": device} if options.get("device") == "cuda" else {}))
+
+    def split_sizes_as_lists(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+        return tensor.tolist() if as_numpy and tensor is not None else tensor
+
+    replacements = {
+        "torch.cuda.current_device": lambda: device,
+        "torch.cuda.Stream": _NoStream,
+        "torch.cuda.current_stream": _NoStream,
+        "torch.cuda.stream": lambda _: ExitStack(),
+        "torch.zeros": zeros_here,
+        "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu": split_sizes_as_lists,
+    }
+    with ExitStack() as stack:
+        for target, replacement in replacements.items() if device.type == "cpu" else ():
+            stack.enter_context(patch(target, replacement))
         yield

@@ -1,82 +1,85 @@
 """The engine for one device, which the others extend."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
-from megatron_mome.model.loss import SummedLoss, token_losses
-from megatron_mome.model.memory import Lookup
-from megatron_mome.model.transformer import Transformer
+from megatron_mome.engines.stage import Feed, Stage
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.ops import Ops
 from megatron_mome.optim.dense import Owned
-
-
-class MicroBatch(NamedTuple):
-    inputs: Tensor  # [rows, seq]
-    targets: Tensor  # [rows * seq]
-    lookups: dict[int, Lookup]
+from megatron_mome.parallel.layout import Layout
+from megatron_mome.parallel.shard import Shard
+from megatron_mome.settings.schema import Settings
 
 
 class Engine:
     """Keeps fp32 weights and gradients beside a model that computes in the backend's type."""
 
-    def __init__(self, model: Transformer, backend: Backend) -> None:
-        self.model, self.backend = model, backend
-        weights = {name: parameter.data for name, parameter in model.named_parameters()}
-        model.compute_in(backend.dtype)
-        grads = self._allocate_grads()
-        self.owned = [Owned(name, weight, grad) for (name, weight), grad in zip(weights.items(), grads, strict=True)]
-        if backend.compile:
-            for block in model.blocks:
-                block.compile(fullgraph=True, dynamic=False)
+    def __init__(self, settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> None:
+        self.settings, self.config, self.layout, self.backend = settings, config, layout, backend
+        ops = self._ops()
+        self.stages = [Stage(config, ops, part, backend) for part in layout.parts]
+        self.parameters = {name: value for stage in self.stages for name, value in stage.named_parameters()}
+        self.buffers = {name: value for stage in self.stages for name, value in stage.named_buffers()}
+        for stage in self.stages:
+            stage.recompute = settings.train.recompute
+            if backend.compile:
+                stage.compile_blocks(whole=layout.expert_size == 1 and settings.memory.fetch == "rows")
+        self.owned = self._take_ownership()
 
-    def forward_backward(self, micro_batches: Iterable[MicroBatch], scored_tokens: int) -> Tensor:
-        """Leave the step's whole gradients in `owned`, and return this rank's part of the mean loss."""
-        self._zero_grads()
+    def forward_backward(self, feed: Feed) -> list[Tensor]:
+        """Leave the step's whole gradients in `owned`. Returns the losses of the micro-batches that ended here."""
+        torch._foreach_zero_([item.grad for item in self.owned])
         losses = []
-        for batch in micro_batches:
-            loss = SummedLoss.apply(*self._loss_arguments(batch)) / max(scored_tokens, 1)
+        for batch in feed(self.stages[0].part.layers):
+            loss = self.stages[0](batch)
             loss.backward()
             losses.append(loss.detach())
-        self._reduce_grads()
-        return torch.stack(losses).sum()
+        return losses
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
-        """Each token's loss, flat."""
-        return torch.cat([token_losses(*self._loss_arguments(batch)) for batch in micro_batches])
+    def evaluate(self, feed: Feed) -> list[Tensor]:
+        """Each token's loss, for the micro-batches that ended here."""
+        return [self.stages[0](batch) for batch in feed(self.stages[0].part.layers)]
 
     def publish(self) -> None:
-        """Give the model the current fp32 weights."""
-        pairs = zip(self.model.parameters(), self.owned, strict=True)
-        cast = [(parameter.data, item.weight) for parameter, item in pairs if parameter.dtype != item.weight.dtype]
+        """Give the model the owners' current fp32 weights. Called once they are set, and after every step."""
+        cast = [item for item in self.owned if self.parameters[item.name].dtype != torch.float32]
         if cast:
-            torch._foreach_copy_([copy for copy, _ in cast], [weight for _, weight in cast])
+            copies = [self.parameters[item.name].data for item in cast]
+            torch._foreach_copy_(copies, [item.weight.tensor for item in cast])
 
-    def _loss_arguments(self, batch: MicroBatch) -> tuple:
-        hidden = self.model(batch.inputs, batch.lookups).flatten(0, 1)
-        return hidden, self.model.head, batch.targets, self.model.config.vocab_size, self.backend.kernels.cross_entropy
+    def _ops(self) -> Ops:
+        return self.backend.kernels.ops
 
-    def _allocate_grads(self) -> list[Tensor]:
-        """An fp32 tensor for each parameter, into which backward passes add."""
-        return [_accumulate_in_fp32(parameter) for parameter in self.model.parameters()]
-
-    def _zero_grads(self) -> None:
-        torch._foreach_zero_([item.grad for item in self.owned])
-
-    def _reduce_grads(self) -> None:
-        """Sum the gradients over ranks, of which this engine has one."""
+    def _take_ownership(self) -> list[Owned]:
+        """The weights that this rank updates."""
+        return [
+            Owned(name, Shard.whole(parameter.data.float()), accumulate_in_fp32(parameter))
+            for name, parameter in self.parameters.items()
+        ]
 
 
-def _accumulate_in_fp32(parameter: Tensor) -> Tensor:
-    total = torch.zeros_like(parameter, dtype=torch.float32)
+def accumulate_in_fp32(parameter: Tensor, total: Tensor | None = None) -> Tensor:
+    """An fp32 tensor into which backward passes add the parameter's gradient."""
+    summed = torch.zeros_like(parameter, dtype=torch.float32) if total is None else total
 
     def collect(leaf: Tensor) -> None:
         assert leaf.grad is not None
-        total.add_(leaf.grad)
+        summed.add_(leaf.grad)
         leaf.grad = None
 
     parameter.register_post_accumulate_grad_hook(collect)
-    return total
+    return summed
+
+
+def assign_owners(parameters: Iterable[tuple[str, Tensor]], ranks: int) -> dict[str, int]:
+    """Deal whole weights to ranks, the largest first and each to the rank that has least."""
+    held, owners = [0] * ranks, {}
+    for name, parameter in sorted(parameters, key=lambda item: -item[1].numel()):
+        owners[name] = held.index(min(held))
+        held[owners[name]] += parameter.numel()
+    return owners

@@ -29,9 +29,10 @@ def bits_per_byte(trainer: Trainer, samples: Samples, row_count: int, byte_lengt
     tokens = 0
     for index in range(math.ceil(row_count / trainer.batcher.batch_rows)):
         batch = held_out_batch(trainer, samples, row_count, index)
-        target_bytes = lengths[batch.targets.flatten()]
-        totals[0] += (trainer.evaluate(batch) * (target_bytes > 0)).sum(dtype=torch.float64)
-        totals[1] += target_bytes.sum()
+        if (losses := trainer.evaluate(batch)) is not None:
+            target_bytes = lengths[batch.targets.flatten()]
+            totals[0] += (losses * (target_bytes > 0)).sum(dtype=torch.float64)
+            totals[1] += target_bytes.sum()
         tokens += batch.scored_tokens
     nats, text_bytes = trainer.world.sum(totals)
     return BitsPerByte(float(nats / (math.log(2) * text_bytes)), tokens)

@@ -22,27 +22,28 @@ class MemoryUsage(NamedTuple):
 
 def memory_usage(trainer: Trainer, batch: Batch) -> dict[int, MemoryUsage]:
     """By layer, over the scored tokens of one batch on all ranks."""
+    config = trainer.config
+    totals = torch.zeros(config.layers, config.slots + 1, dtype=torch.float64, device=batch.targets.device)
     with ExitStack() as stack:
         if trainer.backend.compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        totals = {
-            layer: stack.enter_context(_counting(memory, batch.targets))
-            for layer, memory in trainer.engine.model.memories()
-        }
+        for stage in trainer.engine.stages:
+            for layer, memory in stage.memories().items():
+                stack.enter_context(_counting(memory, batch.targets, totals[layer]))
         trainer.evaluate(batch)
+    trainer.world.sum(totals)
     usage = {}
-    for layer, total in totals.items():
-        picks, gates = trainer.world.sum(total).split([len(total) - 1, 1])
+    for layer in config.memory_layers:
+        picks, gates = totals[layer].split([config.slots, 1])
         shares = picks / picks.sum()
-        mean_gate = gates / (batch.scored_tokens * trainer.config.kv_heads)
+        mean_gate = gates / (batch.scored_tokens * config.kv_heads)
         usage[layer] = MemoryUsage(shares.tolist(), float(torch.special.entr(shares).sum().exp()), float(mean_gate))
     return usage
 
 
 @contextmanager
-def _counting(memory: Memory, targets: Tensor) -> Iterator[Tensor]:
-    """Wrap a layer's read. The tensor gathers each slot's picks and, last, the sum of the gates."""
-    total = torch.zeros(memory.slots + 1, dtype=torch.float64, device=targets.device)
+def _counting(memory: Memory, targets: Tensor, total: Tensor) -> Iterator[None]:
+    """Wrap a layer's read. `total` gathers each slot's picks and, last, the sum of the gates."""
     read, micro_batches = memory.read, iter(targets)
 
     def counted(values: Tensor, router_logits: Tensor, gate_logits: Tensor, *rest: Any) -> Tensor:
@@ -54,6 +55,6 @@ def _counting(memory: Memory, targets: Tensor) -> Iterator[Tensor]:
 
     memory.read = counted
     try:
-        yield total
+        yield
     finally:
         memory.read = read

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.model.attention import Attention
+from megatron_mome.model.rows import NO_TOKEN, token_rows
 from megatron_mome.model.transformer import Transformer
 
 _PREFILL_TOKENS = 512
@@ -14,9 +15,11 @@ class RingCache:
 
     def __init__(self, model: Transformer, capacity: int) -> None:
         config = model.config
-        self.keys, self.values = model.head.new_zeros(2, config.layers, 1, config.kv_heads, capacity, config.head_dim)
+        self.keys, self.values = model.output_matrix.new_zeros(
+            2, config.layers, 1, config.kv_heads, capacity, config.head_dim
+        )
         # An empty place holds a position too far back to be seen.
-        self.positions = torch.full((capacity,), -config.context - 1, device=model.head.device)
+        self.positions = torch.full((capacity,), -config.context - 1, device=model.output_matrix.device)
         self._places = self.positions[:0]
 
     def reserve(self, positions: Tensor) -> None:
@@ -34,14 +37,17 @@ class Decoder:
     """Feeds one sequence of at most `length` tokens. On a GPU, single tokens replay a CUDA graph."""
 
     def __init__(self, model: Transformer, length: int) -> None:
-        self.model, self.device = model, model.head.device
+        self.model, self.device = model, model.output_matrix.device
         for module in model.modules():
             if isinstance(module, Attention):
                 module.join_in_place()
         capacity = min(length, model.config.context + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self._last = torch.full_like(self._seen, NO_TOKEN)
         self._graph: torch.cuda.CUDAGraph | None = None
+        # Grouped products wait for the host, except on recent cards in bf16.
+        self._can_replay = self.device.type == "cuda" and not model.config.experts
         self._token: Tensor  # the graph's input and output
         self._logits: Tensor
 
@@ -54,7 +60,7 @@ class Decoder:
             return self._logits
         for chunk in tokens.split(_PREFILL_TOKENS):
             logits = self._forward(chunk)
-        if self.device.type == "cuda" and len(tokens) == 1:
+        if self._can_replay and len(tokens) == 1:
             # That call has compiled the kernels for one token, which capture cannot do. Capture runs nothing.
             self._token, self._graph = tokens.clone(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph):
@@ -66,5 +72,7 @@ class Decoder:
         self._seen += len(tokens)
         self._cache.reserve(positions)
         mask = self.model.visible(positions, self._cache.positions)
-        hidden = self.model(tokens[None], positions=positions, mask=mask, cache=self._cache)
+        rows = token_rows(tokens, self.model.config, torch.cat([self._last, tokens[:-1]]))
+        self._last.copy_(tokens[-1:])
+        hidden = self.model(tokens[None], self.model.lookups(rows), positions, mask, self._cache)
         return self.model.logits(hidden[0, -1])

@@ -19,12 +19,13 @@ class Cache(Protocol):
 
 
 class Context(NamedTuple):
-    """What every attention layer of one forward pass shares."""
+    """What every block of one forward pass shares."""
 
     cos: Tensor  # [..., seq, 1, head_dim / 2]
     sin: Tensor
     mask: Tensor | None  # true where a query sees a key; None is causal
     cache: Cache | None
+    counted: Tensor | None  # [batch, seq]: the tokens that count towards the experts' load; None is all
 
 
 def rotary_table(positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

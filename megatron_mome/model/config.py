@@ -13,6 +13,12 @@ class ModelConfig:
     kv_heads: int
     slots: int = 0  # 0: no memory
     top_k: int = 2
+    bigram_factor: int = 0  # 0: a row for each token, and a table for each memory layer
+    tied: bool = False
+    experts: int = 0  # 0: a dense feed-forward
+    experts_per_token: int = 2
+    shared_experts: int = 1
+    expert_width: int = 0
 
     @property
     def heads(self) -> int:
@@ -29,9 +35,12 @@ class ModelConfig:
 
     @property
     def table_shape(self) -> tuple[int, int, int]:
-        return self.padded_vocab, self.slots, self.head_dim
+        return self.padded_vocab * max(1, self.bigram_factor), self.slots, self.head_dim
 
     @property
     def table_names(self) -> dict[int, str]:
-        """The parameter name of each memory layer's table."""
-        return {layer: f"blocks.{layer}.attention.memory.table" for layer in self.memory_layers}
+        """The parameter name of the table that each memory layer reads."""
+        return {
+            layer: "table" if self.bigram_factor else f"blocks.{layer}.attention.memory.table"
+            for layer in self.memory_layers
+        }

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 _BLOCK_ELEMENTS = 2**20
-_NORMAL = {"embedding": 1.0, "head": 0.001}
-_UNIFORM = {"query", "key", "value", "up", "table"}
-_CONSTANT = {"output": 0, "down": 0, "router": 0, "router_bias": 0, "gate": 0, "residual_scale": 1, "skip_scale": 0.1}
+_NORMAL = {"embedding": 1.0, "head": 0.001, "tied_embedding": 0.02}
+_UNIFORM = {"query", "key", "value", "up", "table", "expert_router", "expert_up"}
+_ZERO = ("output", "down", "router", "router_bias", "gate", "expert_down", "balance")
+_CONSTANT = {"residual_scale": 1.0, "skip_scale": 0.1} | dict.fromkeys(_ZERO, 0.0)
 
 
 def role(name: str) -> str:

@@ -18,7 +18,8 @@ Read = Callable[..., Tensor]
 class Lookup(NamedTuple):
     """What a memory layer reads: a table or any part of one, and each token's index into it."""
 
-    table: Tensor  # [rows, slots, head_dim]
+    # [rows, slots, head_dim], or a function that fetches the slots that the router logits [tokens, heads, slots] pick.
+    table: Tensor | Callable[[Tensor], Tensor]
     rows: Tensor  # [batch * seq]
     order: Tensor | None = None  # the stable argsort of `rows`, if known
 
@@ -57,11 +58,13 @@ class Memory(nn.Module):
         heads, head_dim = values.shape[-2:]
         sizes = [heads * self.slots, heads]
         router_logits, gate_logits, _ = logits.split([*sizes, logits.shape[-1] - sum(sizes)], dim=-1)
+        router_logits = (router_logits + self.router_bias).reshape(-1, heads, self.slots)
+        table = lookup.table if isinstance(lookup.table, Tensor) else lookup.table(router_logits)
         mixed = self.read(
             values.reshape(-1, heads, head_dim),
-            (router_logits + self.router_bias).reshape(-1, heads, self.slots),
+            router_logits,
             gate_logits.reshape(-1, heads),
-            lookup.table,
+            table,
             lookup.rows,
             self.top_k,
             lookup.order,

@@ -1,4 +1,4 @@
-"""The operations that fused kernels may replace, in plain PyTorch."""
+"""The operations that fused kernels or other ranks may take over, in plain PyTorch."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dispatch import dispatch_locally
 from .read import memory_read
 
 NORM_EPS = torch.finfo(torch.float32).eps
@@ -41,6 +42,8 @@ class Ops(NamedTuple):
     read: Callable[..., Tensor] = memory_read
     split_heads: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]] = split_heads
     feed_forward: Callable[[Tensor, Tensor, Tensor], Tensor] = feed_forward
+    # Takes tokens to their experts and back: see `dispatch_locally`.
+    dispatch: Callable[..., Tensor] = dispatch_locally
 
 
 PLAIN_OPS = Ops()

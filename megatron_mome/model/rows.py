@@ -2,7 +2,28 @@
 
 import math
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .config import ModelConfig
+
+NO_TOKEN = -1
+
+
+def token_rows(tokens: Tensor, config: ModelConfig, previous: Tensor | None = None) -> Tensor:
+    """The row of each of tokens [..., seq]. `previous` holds the token before each, if the sequence began earlier."""
+    if not config.bigram_factor:
+        return identity_rows(tokens, config.table_shape[0])
+    if previous is None:
+        previous = F.pad(tokens[..., :-1], (1, 0), value=NO_TOKEN)
+    return bigram_rows(tokens, previous, config.table_shape[0])
+
+
+def bigram_rows(tokens: Tensor, previous: Tensor, table_rows: int) -> Tensor:
+    """The paper's hash, which also spreads rows over owners. The start of a sequence takes the last row."""
+    hashed = ((36313 * tokens.long()) ^ (27191 * previous.long())) % (table_rows - 1)
+    return torch.where(previous == NO_TOKEN, table_rows - 1, hashed)
 
 
 def identity_rows(tokens: Tensor, table_rows: int) -> Tensor:

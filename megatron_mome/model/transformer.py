@@ -1,64 +1,91 @@
 """The nanochat backbone."""
 
-import math
 from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .attention import Attention, Cache, Context, rotary_table
 from .config import ModelConfig
+from .feed_forward import FeedForward, MixtureOfExperts
 from .loss import cap_logits
 from .memory import Lookup, Memory, weight
 from .ops import PLAIN_OPS, Ops, norm
-from .rows import identity_rows
+from .rows import token_rows
 
 
-class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int, ops: Ops) -> None:
-        super().__init__()
-        self.compute = ops.feed_forward
-        self.up = weight(hidden, width)
-        self.down = weight(width, hidden)
+class Part(NamedTuple):
+    """What one module holds of a model. The part that starts at layer 0 has the embedding."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.compute(x, self.up, self.down)
+    layers: range
+    has_head: bool
+    experts: range
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, layer: int, held_experts: int, ops: Ops) -> None:
         super().__init__()
         self.residual_scale = weight(1)
         self.skip_scale = weight(1)
         self.attention = Attention(config, layer, ops)
-        self.feed_forward = FeedForward(config.width, 4 * config.width, ops)
+        self.feed_forward = None if config.experts else FeedForward(config.width, 4 * config.width, ops)
+        self.moe = MixtureOfExperts(config, held_experts, ops) if config.experts else None
 
-    def forward(self, x: Tensor, embedded: Tensor, context: Context, lookup: Lookup | None) -> Tensor:
+    def forward(
+        self, x: Tensor, embedded: Tensor, context: Context, lookup: Lookup | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The new state, and the experts' load. It changes nothing else, so it can be compiled and run twice."""
         x = (self.residual_scale * x + self.skip_scale * embedded).to(x.dtype)
         x = x + self.attention(norm(x), context, lookup)
-        return x + self.feed_forward(norm(x))
+        if self.feed_forward is not None:
+            return x + self.feed_forward(norm(x)), None
+        assert self.moe is not None
+        mixed, load = self.moe(norm(x), context.counted)
+        return x + mixed, load
 
 
 class Transformer(nn.Module):
     """Weights start unset; `init.initialise_rows` or a checkpoint fills them. Tables are absent until `add_tables`."""
 
-    def __init__(self, config: ModelConfig, ops: Ops = PLAIN_OPS) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops = PLAIN_OPS, part: Part | None = None) -> None:
         super().__init__()
         self.config = config
-        self.embedding = weight(config.padded_vocab, config.width)
-        self.blocks = nn.ModuleList(Block(config, layer, ops) for layer in range(config.layers))
-        self.head = weight(config.padded_vocab, config.width)
+        self.part = part = part or Part(range(config.layers), True, range(config.experts))
+        self.recompute = False
+        self._embedding_name, self._head_name = ("tied_embedding",) * 2 if config.tied else ("embedding", "head")
+        if 0 in part.layers:
+            self.register_parameter(self._embedding_name, weight(config.padded_vocab, config.width))
+        self.blocks = nn.ModuleDict({str(layer): Block(config, layer, len(part.experts), ops) for layer in part.layers})
+        if part.has_head and not hasattr(self, self._head_name):
+            self.register_parameter(self._head_name, weight(config.padded_vocab, config.width))
 
-    def memories(self) -> Iterator[tuple[int, Memory]]:
-        return zip(
-            self.config.memory_layers, (part for part in self.modules() if isinstance(part, Memory)), strict=True
-        )
+    @property
+    def output_matrix(self) -> Tensor:
+        return getattr(self, self._head_name)
+
+    def numbered_blocks(self) -> Iterator[tuple[int, Block]]:
+        return ((int(layer), block) for layer, block in self.blocks.items() if isinstance(block, Block))
+
+    def memories(self) -> dict[int, Memory]:
+        return {layer: block.attention.memory for layer, block in self.numbered_blocks() if block.attention.memory}
+
+    def mixtures(self) -> dict[int, MixtureOfExperts]:
+        return {layer: block.moe for layer, block in self.numbered_blocks() if block.moe}
 
     def add_tables(self) -> None:
         """Hold whole tables, so that `forward` needs no lookups."""
-        for _, memory in self.memories():
-            memory.table = nn.Parameter(memory.router.new_empty(self.config.table_shape))
+        for name in dict.fromkeys(self.config.table_names.values()):
+            table = nn.Parameter(self.output_matrix.new_empty(self.config.table_shape))
+            self.get_submodule(name.rpartition(".")[0]).register_parameter("table", table)
+
+    def lookups(self, rows: Tensor) -> dict[int, Lookup]:
+        """Reads of the tables from `add_tables`."""
+        names = self.config.table_names
+        return {layer: Lookup(self.get_parameter(name), rows.flatten()) for layer, name in names.items()}
 
     def compute_in(self, dtype: torch.dtype) -> None:
         """Cast the matrices. Scales and biases stay fp32: they cost nothing, and bf16 is coarse near 1."""
@@ -73,21 +100,34 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: Cache | None = None,
+        *,
+        received: Tensor | None = None,
+        counted: Tensor | None = None,
+        loads: Tensor | None = None,
     ) -> Tensor:
-        """Map tokens [batch, seq] to the head's input [batch, seq, width]. A cache needs positions and a mask."""
+        """Map tokens [batch, seq] to the head's input [batch, seq, width]. A cache needs positions and a mask.
+
+        A part without the head returns [batch, seq, 2 * width], which the next part takes as `received`. The experts'
+        choices of the `counted` tokens are added to `loads` [layers, experts].
+        """
         if lookups is None:
-            rows = identity_rows(tokens.flatten(), self.config.padded_vocab)
-            lookups = {layer: Lookup(memory.table, rows) for layer, memory in self.memories()}
+            lookups = self.lookups(token_rows(tokens, self.config))
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         if mask is None and tokens.shape[1] > self.config.context + 1:
             mask = self.visible(positions, positions)
-        context = Context(*rotary_table(positions, self.config.head_dim, self.head.dtype), mask, cache)
-        embedded = norm(F.embedding(tokens, self.embedding))
-        x = embedded.view_as(embedded)  # another object, or the first block would compile a graph of its own
-        for layer, block in enumerate(self.blocks):
-            x = block(x, embedded, context, lookups.get(layer))
-        return norm(x)
+        if received is None:
+            embedded = norm(F.embedding(tokens, getattr(self, self._embedding_name)))
+            x = embedded.view_as(embedded)  # another object, or the first block would compile a graph of its own
+        else:
+            x, embedded = (half.contiguous() for half in received.chunk(2, dim=-1))
+        context = Context(*rotary_table(positions, self.config.head_dim, x.dtype), mask, cache, counted)
+        for layer, block in self.numbered_blocks():
+            run = partial(checkpoint, block, use_reentrant=False) if self.recompute and x.requires_grad else block
+            x, load = run(x, embedded, context, lookups.get(layer))
+            if loads is not None and load is not None:
+                loads[layer] += load
+        return norm(x) if self.part.has_head else torch.cat([x, embedded], dim=-1)
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         """The attention mask between two lists of positions: the past, as far back as the training context."""
@@ -95,24 +135,4 @@ class Transformer(nn.Module):
         return (distance >= 0) & (distance <= self.config.context)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return cap_logits(F.linear(hidden, self.head)[..., : self.config.vocab_size])
-
-
-def count_parameters(config: ModelConfig) -> int:
-    tables = len(config.memory_layers) * math.prod(config.table_shape)
-    return tables + sum(parameter.numel() for parameter in _outline(config).parameters())
-
-
-def flops_per_token(config: ModelConfig) -> int:
-    """Training FLOPs as the paper counts them: lookups and scales are free, and attention is not halved."""
-    multiplied = sum(
-        parameter.numel()
-        for name, parameter in _outline(config).named_parameters()
-        if not name.endswith(("embedding", "_scale"))
-    )
-    return 6 * multiplied + 12 * config.width * config.layers * config.context
-
-
-def _outline(config: ModelConfig) -> Transformer:
-    with torch.device("meta"):
-        return Transformer(config)
+        return cap_logits(F.linear(hidden, self.output_matrix)[..., : self.config.vocab_size])

@@ -43,6 +43,27 @@ def dense_update(
     )
 
 
+def apex_update(
+    weights: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    grads: list[Tensor],
+    *,
+    step: int,
+    **rule: Any,
+) -> None:
+    """`dense_update` by NVIDIA apex's FusedAdam, which is lent our state for the step."""
+    from apex.optimizers import FusedAdam
+
+    aliases = [weight.detach() for weight in weights]
+    optimizer = FusedAdam(aliases, adam_w_mode=True, **rule)
+    optimizer.param_groups[0]["step"] = step - 1
+    for alias, exp_avg, exp_avg_sq, grad in zip(aliases, exp_avgs, exp_avg_sqs, grads, strict=True):
+        alias.grad = grad
+        optimizer.state[alias] = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    optimizer.step()
+
+
 def table_update(
     weight: Tensor,
     exp_avg: Tensor,

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_mome.model.init import role
-from megatron_mome.optim.adamw import dense_update
+from megatron_mome.optim.adamw import apex_update, dense_update
 from megatron_mome.optim.muon import MuonStack
 from megatron_mome.optim.schedule import Schedule
+from megatron_mome.parallel.shard import Shard
 
 # Bounds Muon's temporaries, which are a few times its stack.
 _STACK_ELEMENTS = 2**26
@@ -19,30 +20,31 @@ class Owned(NamedTuple):
     """A weight that this rank updates, with its whole gradient, both in fp32."""
 
     name: str
-    weight: Tensor
+    weight: Shard
     grad: Tensor
 
 
 class DenseOptimizer:
-    def __init__(self, owned: list[Owned], schedule: Schedule, muon_dtype: torch.dtype) -> None:
+    def __init__(self, owned: list[Owned], schedule: Schedule, muon_dtype: torch.dtype, use_apex: bool) -> None:
         self.schedule = schedule
         self.state: dict[str, dict[str, Tensor]] = {}
+        self._update = apex_update if use_apex else dense_update
         self._adam: dict[str, list[Owned]] = defaultdict(list)
         self._stacks: list[MuonStack] = []
         matrices: dict[torch.Size, list[Owned]] = defaultdict(list)
         for item in owned:
             if role(item.name) in schedule.adam_groups:
                 self._adam[role(item.name)].append(item)
-                self.state[item.name] = {key: torch.zeros_like(item.weight) for key in ("exp_avg", "exp_avg_sq")}
+                self.state[item.name] = {key: torch.zeros_like(item.grad) for key in ("exp_avg", "exp_avg_sq")}
             else:
-                matrices[item.weight.shape].append(item)
+                matrices[item.grad.shape].append(item)
         for shape, items in matrices.items():
             size = max(1, _STACK_ELEMENTS // shape.numel())
             for start in range(0, len(items), size):
                 self._add_stack(items[start : start + size], muon_dtype)
 
     def _add_stack(self, items: list[Owned], dtype: torch.dtype) -> None:
-        stack = MuonStack([item.weight for item in items], [item.grad for item in items], dtype)
+        stack = MuonStack([item.weight.tensor for item in items], [item.grad for item in items], dtype)
         self._stacks.append(stack)
         for item, momentum, variance in zip(items, stack.momentum, stack.variance, strict=True):
             self.state[item.name] = {"momentum": momentum, "variance": variance}
@@ -52,8 +54,8 @@ class DenseOptimizer:
         for stack in self._stacks:
             stack.step(**self.schedule.muon(step))
         for group, items in self._adam.items():
-            dense_update(
-                [item.weight for item in items],
+            self._update(
+                [item.weight.tensor for item in items],
                 [self.state[item.name]["exp_avg"] for item in items],
                 [self.state[item.name]["exp_avg_sq"] for item in items],
                 [item.grad for item in items],

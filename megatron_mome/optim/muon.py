@@ -17,20 +17,20 @@ _VARIANCE_BETA = 0.95
 
 
 class MuonStack:
-    """Matrices of one shape. They are updated in one batch, each by itself."""
+    """Weights of one shape: matrices, or stacks of experts. They are updated in one batch, each matrix by itself."""
 
     def __init__(self, weights: list[Tensor], grads: list[Tensor], dtype: torch.dtype) -> None:
         self.weights, self.grads, self.dtype = weights, grads, dtype
-        rows, columns = weights[0].shape
-        self.momentum = weights[0].new_zeros(len(weights), rows, columns)
-        self.variance = weights[0].new_zeros(len(weights), *((rows, 1) if rows >= columns else (1, columns)))
+        *experts, rows, columns = weights[0].shape
+        self.momentum = weights[0].new_zeros(len(weights), *experts, rows, columns)
+        self.variance = weights[0].new_zeros(len(weights), *experts, *((rows, 1) if rows >= columns else (1, columns)))
 
     def step(self, lr: float, momentum: float, decay: float) -> None:
-        rows, columns = self.weights[0].shape
+        rows, columns = self.weights[0].shape[-2:]
         grads = torch.stack(self.grads)
         self.momentum.lerp_(grads, 1 - momentum)
-        direction = _orthogonalise(grads.lerp_(self.momentum, momentum).to(self.dtype))
-        update = self._even_out(direction.float())
+        direction = _orthogonalise(grads.lerp_(self.momentum, momentum).to(self.dtype).flatten(0, -3))
+        update = self._even_out(direction.float()).view(grads.shape)
         weights = torch.stack(self.weights, out=grads)
         update.addcmul_(weights, update * weights >= 0, value=decay)
         torch._foreach_add_(self.weights, update.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
@@ -38,8 +38,7 @@ class MuonStack:
     def _even_out(self, update: Tensor) -> Tensor:
         """Divide each row or column by its running size, and keep the matrix's norm."""
         mean_square = update.square().mean(-1 if update.shape[1] >= update.shape[2] else -2, keepdim=True)
-        self.variance.lerp_(mean_square, 1 - _VARIANCE_BETA)
-        scale = self.variance.clamp(min=1e-10).rsqrt()
+        scale = self.variance.flatten(0, -3).lerp_(mean_square, 1 - _VARIANCE_BETA).clamp(min=1e-10).rsqrt()
         averaged = min(update.shape[1:])
         before = (averaged * mean_square.sum((1, 2), keepdim=True)).sqrt()
         after = (averaged * (mean_square * scale.square()).sum((1, 2), keepdim=True)).sqrt()

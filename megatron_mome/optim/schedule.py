@@ -36,6 +36,7 @@ class Schedule:
         self.adam_groups = {
             "embedding": AdamGroup(optim.embedding_lr * batch * width),
             "head": AdamGroup(optim.head_lr * batch * width),
+            "tied_embedding": AdamGroup(optim.head_lr * batch * width),
             "table": AdamGroup(optim.table_lr * batch * width, (0.8, 0.995), optim.table_decay),
             "router_bias": AdamGroup(optim.vector_lr * batch * width),
             "residual_scale": AdamGroup(optim.residual_lr * batch),

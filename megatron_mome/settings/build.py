@@ -26,6 +26,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
+def divisors(number: int) -> list[int]:
+    return [count for count in range(1, number + 1) if number % count == 0]
+
+
 def parse_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Check each key and give each value its field's type."""
     known = all_fields()
@@ -44,24 +48,20 @@ def build_settings(values: Mapping[str, Any]) -> Settings:
     model = settings.model
     width = model.width or math.ceil(64 * model.layers / model.head_dim) * model.head_dim
     settings = replace(settings, model=replace(model, width=width, kv_heads=model.kv_heads or width // model.head_dim))
+    if settings.moe.experts and not settings.moe.width:
+        even_share = 4 * width / (settings.moe.top_k + settings.moe.shared)
+        unit = 128 if even_share >= 512 else 8
+        settings = replace(settings, moe=replace(settings.moe, width=max(1, round(even_share / unit)) * unit))
     _check_combinations(settings)
     return settings
-
-
-def check_layout(settings: Settings, ranks: int) -> None:
-    if ranks > 1 and settings.parallel.engine == "single":
-        raise SettingsError(f"parallel.engine=single cannot run on {ranks} ranks; use megatron, or one process.")
-    if ranks > settings.train.batch_rows:
-        raise SettingsError(
-            f"train.batch_rows={settings.train.batch_rows} leaves some of the {ranks} ranks without a row; "
-            "raise it or use fewer ranks."
-        )
 
 
 def _parse(key: str, value: Any, field: Field) -> Any:
     if field.type in (int, float):
         return _parse_number(key, value, field)
     if field.type is str:
+        if key == "parallel.split" and isinstance(value, list):
+            return ",".join(map(str, value))
         if not isinstance(value, str):
             raise SettingsError(f"{key}={value!r} must be text; put it in quotes.")
         if key != "run.sample_prompt" and any(character < " " for character in value):
@@ -95,7 +95,7 @@ def _parse_number(key: str, value: Any, field: Field) -> float:
 
 
 def _check_combinations(settings: Settings) -> None:
-    model, memory, optim = settings.model, settings.memory, settings.optim
+    model, memory, moe, optim = settings.model, settings.memory, settings.moe, settings.optim
     if model.head_dim % 2:
         raise SettingsError(f"model.head_dim={model.head_dim} must be even, since rotary positions pair channels.")
     if model.width % model.head_dim:
@@ -105,12 +105,15 @@ def _check_combinations(settings: Settings) -> None:
         )
     heads = model.width // model.head_dim
     if heads % model.kv_heads:
-        divisors = [count for count in range(1, heads + 1) if heads % count == 0]
         raise SettingsError(
-            f"model.kv_heads={model.kv_heads} does not divide the {heads} heads; try one of {divisors}."
+            f"model.kv_heads={model.kv_heads} does not divide the {heads} heads; try one of {divisors(heads)}."
         )
     if memory.kind != "none" and memory.top_k > memory.slots:
         raise SettingsError(f"memory.top_k={memory.top_k} exceeds memory.slots={memory.slots}; lower it or add slots.")
+    if 0 < moe.experts < moe.top_k:
+        raise SettingsError(f"moe.top_k={moe.top_k} exceeds moe.experts={moe.experts}; lower it or add experts.")
+    if moe.experts and (moe.width % 8 or model.width % 8):
+        raise SettingsError(f"moe.width={moe.width} and model.width={model.width} must be multiples of 8 for experts.")
     if optim.warmup + optim.warmdown > 1:
         raise SettingsError(
             f"optim.warmup={optim.warmup} and optim.warmdown={optim.warmdown} are shares of the run "

@@ -37,6 +37,7 @@ class ModelSettings:
     width: int = setting(0, "Channels; 0 is 64 x layers, rounded up to whole heads")
     head_dim: int = setting(128, "Channels of an attention head, and of a memory slot", least=2)
     kv_heads: int = setting(0, "Key/value heads; 0 is one for each query head")
+    tied: bool = setting(False, "One matrix is both embedding and head, trained at optim.head_lr")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ class MemorySettings:
     kind: Literal["none", "mome"] = setting("none", "The memory in every other layer, counted from the last")
     slots: int = setting(6, "M: slots in a token's row", least=1, most=256)
     top_k: int = setting(2, "K: slots that a head reads; weighted by softmax at 1, by normalised sigmoids above", 1)
+    rows: Literal["identity", "bigram"] = setting(
+        "identity", "identity: a table per layer, by token. bigram: one table, by a hash of the last two tokens"
+    )
+    bigram_factor: int = setting(6, "Rows of the bigram table, as a multiple of the vocabulary", least=1, most=8192)
+    fetch: Literal["rows", "slots"] = setting("rows", "What ranks send: whole rows before a step, or the picked slots")
+
+
+@dataclass(frozen=True)
+class MoeSettings:
+    experts: int = setting(0, "Routed experts in each feed-forward layer; 0 keeps it dense")
+    top_k: int = setting(2, "Routed experts that a token uses", least=1)
+    shared: int = setting(1, "Experts that every token uses")
+    width: int = setting(0, "Hidden channels of an expert; 0 keeps the dense layer's FLOPs")
+    balance_rate: float = setting(0.001, "How far each step moves the bias that evens out the experts' load")
 
 
 @dataclass(frozen=True)
@@ -52,10 +67,11 @@ class TrainSettings:
     batch_rows: int = setting(256, "Rows of a step, over all ranks", least=1)
     micro_rows: int = setting(32, "Most rows that a rank computes at once; lower it to save memory", least=1)
     dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")
-    compile: Literal["auto", "true", "false"] = setting("auto", "Use torch.compile; auto does on a GPU")
+    compile: Literal["auto", "true", "false"] = setting("auto", "Use torch.compile; auto does in bf16 on a GPU")
     kernels: Literal["auto", "triton", "torch"] = setting(
         "auto", "auto is triton on a GPU or with TRITON_INTERPRET=1, else torch"
     )
+    recompute: bool = setting(False, "Keep only each block's input, and run the block again in the backward pass")
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,7 @@ class OptimSettings:
     warmup: float = setting(0.0, "Share of the steps over which rates rise", most=1)
     warmdown: float = setting(0.4, "Share of the steps over which rates fall to zero", most=1)
     clip: float = setting(0.0, "Largest global gradient norm; 0 does not clip")
+    adam: Literal["torch", "apex"] = setting("torch", "Whose fused AdamW updates the dense weights")
     max_skips: int = setting(10, "Steps in a row with a non-finite gradient that end the run", least=1)
 
 
@@ -87,11 +104,20 @@ class CheckpointSettings:
     every: int = setting(500, "Steps between checkpoints; 0 saves only when the run stops")
     keep: int = setting(2, "Newest checkpoints that are kept; 0 keeps all")
     keep_every: int = setting(0, "Also keep every checkpoint whose step is a multiple of this")
+    background: bool = setting(True, "Write while training goes on, from a copy of each rank's share in host memory")
 
 
 @dataclass(frozen=True)
 class ParallelSettings:
-    engine: Literal["auto", "single", "megatron"] = setting("auto", "auto is megatron above one rank")
+    engine: Literal["auto", "single", "megatron", "deepspeed"] = setting(
+        "auto", "auto is deepspeed for ZeRO 2 and 3, else megatron above one rank"
+    )
+    zero: int = setting(1, "ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights", most=3)
+    table: int = setting(0, "Ranks over which one copy of a table is sharded; 0 is all")
+    expert: int = setting(1, "Ranks over which one copy of the experts is spread", least=1)
+    pipeline: int = setting(1, "Pipeline stages", least=1)
+    interleave: int = setting(1, "Chunks of layers on each stage; above 1, the interleaved schedule runs", least=1)
+    split: str = setting("", "Layers in each chunk, such as 7,6,6,5; if empty, chunks are balanced by cost")
 
 
 @dataclass(frozen=True)
@@ -100,6 +126,7 @@ class Settings:
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     memory: MemorySettings = MemorySettings()
+    moe: MoeSettings = MoeSettings()
     train: TrainSettings = TrainSettings()
     optim: OptimSettings = OptimSettings()
     eval: EvalSettings = EvalSettings()

@@ -1,5 +1,6 @@
 """Which rows a step reads and who owns them. Rows follow from tokens alone, so this runs on the host, a step ahead."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from megatron_mome.backend import Backend
-from megatron_mome.parallel.world import World, share
+from megatron_mome.parallel.layout import Layout
+from megatron_mome.parallel.world import share
+
+# The pipeline stages that read a table.
+Readers = tuple[int, ...]
 
 
 class MicroRows(NamedTuple):
@@ -19,38 +24,58 @@ class MicroRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowPlan:
-    """One plan serves every table, since all layers map tokens to rows alike."""
+class Route:
+    """How a table's rows travel within its group in one step."""
 
-    micro_batches: list[MicroRows]
-    wanted_counts: list[int]  # rows of the working set, by owner
+    wanted_counts: list[int]  # rows of this rank's working set, by owner
     asked: Tensor  # rows of this rank's shard that ranks want, rank after rank
     asked_counts: list[int]
-    touched: Tensor  # the distinct ones of `asked`, ascending
+    touched: Tensor  # the rows of this shard that get a gradient in any copy of the table, ascending
     asked_to_touched: Tensor
 
 
-def plan_rows(rows: np.ndarray, table_rows: int, world: World, backend: Backend) -> RowPlan:
-    """`rows` [micro-batches, tokens] are this rank's reads. A collective on the host group."""
-    grouped = [_group_by_row(micro_batch) for micro_batch in rows]
-    wanted = _distinct(np.concatenate([distinct for distinct, _, _ in grouped]))
-    ends = [share(table_rows, rank, world.size).stop for rank in range(world.size)]
-    wanted_counts = np.diff(np.searchsorted(wanted, ends), prepend=0).tolist()
-    asked, asked_counts = world.exchange_ids(wanted.astype(np.uint32).view(np.int32), wanted_counts)
-    asked = asked.view(np.uint32).astype(np.int64) - share(table_rows, world.rank, world.size).start
-    touched = _distinct(asked)
-    upload = backend.upload
-    return RowPlan(
-        [
-            MicroRows(upload(np.searchsorted(wanted, distinct)), upload(of_token), upload(order))
-            for distinct, of_token, order in grouped
-        ],
-        wanted_counts,
-        upload(asked),
-        asked_counts,
-        upload(touched),
-        upload(np.searchsorted(touched, asked)),
-    )
+@dataclass(frozen=True)
+class RowPlan:
+    """All layers map tokens to rows alike, so tables that the same stages read share a route."""
+
+    micro_batches: list[MicroRows]
+    routes: dict[Readers, Route]
+
+
+def plan_rows(
+    rows: np.ndarray, table_rows: int, readers: Sequence[Readers], layout: Layout, backend: Backend
+) -> RowPlan:
+    """`rows` [micro-batches, tokens] are what this rank's tokens read. A collective on the host groups."""
+    group, upload = layout.table_group, backend.upload
+    grouped = [_group_by_row(micro_batch) for micro_batch in rows if any(layout.stage in stages for stages in readers)]
+    wanted = _distinct(np.concatenate([np.empty(0, np.int64), *(distinct for distinct, _, _ in grouped)]))
+    ends = [share(table_rows, rank, group.size).stop for rank in range(group.size)]
+    wanted_counts = np.diff(np.searchsorted(wanted, ends), prepend=0)
+    all_asked, asked_counts = group.exchange_ids(wanted.astype(np.uint32).view(np.int32), wanted_counts.tolist())
+    owned = share(table_rows, group.rank, group.size)
+    all_asked = all_asked.view(np.uint32).astype(np.int64) - owned.start
+
+    def route(stages: Readers) -> Route:
+        reads = np.isin(layout.table_group_stages(), stages)
+        asked = all_asked[np.repeat(reads, asked_counts)]
+        touched = _distinct(asked)
+        if layout.table_replicas.distributed:
+            flags = np.zeros(len(owned), dtype=bool)
+            flags[touched] = True
+            touched = np.flatnonzero(layout.table_replicas.any_on_host(flags))
+        return Route(
+            (wanted_counts * (layout.stage in stages)).tolist(),
+            upload(asked),
+            (reads * asked_counts).tolist(),
+            upload(touched),
+            upload(np.searchsorted(touched, asked)),
+        )
+
+    micro_batches = [
+        MicroRows(upload(np.searchsorted(wanted, distinct)), upload(of_token), upload(order))
+        for distinct, of_token, order in grouped
+    ]
+    return RowPlan(micro_batches, {stages: route(stages) for stages in dict.fromkeys(readers)})
 
 
 def _group_by_row(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

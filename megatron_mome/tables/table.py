@@ -1,5 +1,6 @@
 """One lookup table: this rank's share of its rows, and the working set of the rows that this rank reads."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from megatron_mome.backend import Backend
 from megatron_mome.model.memory import Lookup
+from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.shard import Shard
-from megatron_mome.parallel.world import World, share
-from megatron_mome.tables.plan import MicroRows, RowPlan
+from megatron_mome.parallel.world import share
+from megatron_mome.tables.plan import MicroRows, Readers, Route, RowPlan
 
 
 class _GrowingRows:
@@ -29,40 +31,74 @@ class _GrowingRows:
 class ShardedTable:
     """A step calls `fetch`, `lookup` for each micro-batch, `return_grad` and `update`, in this order on every rank."""
 
-    def __init__(self, shape: tuple[int, ...], world: World, backend: Backend) -> None:
-        self.shape, self.world, self.backend = shape, world, backend
-        self.owned = share(shape[0], world.rank, world.size)
+    def __init__(self, shape: tuple[int, ...], readers: Readers, layout: Layout, backend: Backend) -> None:
+        self.shape, self.readers, self.backend = shape, readers, backend
+        self.group, self.replicas = layout.table_group, layout.table_replicas
+        self.owned = share(shape[0], self.group.rank, self.group.size)
         self.weight = torch.empty(len(self.owned), *shape[1:], device=backend.device)
         self.moments = {key: torch.zeros_like(self.weight) for key in ("exp_avg", "exp_avg_sq")}
         self._row_buffer = _GrowingRows(shape, backend.dtype, backend.device)
         self._grad_buffer = _GrowingRows(shape, torch.float32, backend.device)
         self._working = self._row_buffer.take(0)
-        # Of the working set while a step computes; of the plan's touched rows after `return_grad`.
+        # Of the working set while a step computes; of the route's touched rows after `return_grad`.
         self.grad = self._grad_buffer.take(0)
+        self._route: Route
 
     def shard(self, tensor: Tensor) -> Shard:
         """Place the weight or one of the moments within the whole table."""
-        return Shard(tensor, self.owned.start, self.shape[0], replicated=False)
+        return Shard(tensor, self.owned.start, self.shape[0], primary=self.replicas.rank == 0)
 
     def fetch(self, plan: RowPlan, with_grad: bool) -> None:
-        self._working = self._row_buffer.take(sum(plan.wanted_counts))
-        if self.world.distributed:
-            sent = self._new_rows(len(plan.asked))
-            self.backend.kernels.gather_rows(self.weight, plan.asked, sent)
-            self.world.exchange(self._working, sent, plan.wanted_counts, plan.asked_counts)
-        else:
-            self.backend.kernels.gather_rows(self.weight, plan.asked, self._working)
+        self._route = plan.routes[self.readers]
+        self._working = self._row_buffer.take(sum(self._route.wanted_counts))
+        self._fill_working_set()
         if with_grad:
             self.grad = self._grad_buffer.take(len(self._working)).zero_()
 
     def lookup(self, rows: MicroRows) -> Lookup:
+        return Lookup(self._lend(rows), rows.of_token, rows.order)
+
+    def return_grad(self) -> None:
+        """Send gradients to the rows' owners, which add them up in rank order. Both buffers are reused for it."""
+        if not self.group.distributed and not self.replicas.distributed:
+            return
+        received, places, counts = self._send_grad()
+        self.grad = self._grad_buffer.take(len(self._route.touched)).zero_()
+        target = self.grad.view(self.grad.numel() // math.prod(received.shape[1:]), *received.shape[1:])
+        for rank_places, grad in zip(places.split(counts), received.split(counts), strict=True):
+            self.backend.kernels.add_rows(target, rank_places, grad)
+        self.replicas.sum(self.grad)
+
+    def dense_grad(self) -> Tensor:
+        """The gradient of every owned row, after `return_grad`."""
+        return torch.zeros_like(self.weight).index_copy_(0, self._route.touched, self.grad)
+
+    def update(self, **rule: Any) -> None:
+        """One AdamW step on every owned row, read or not."""
+        self.backend.kernels.table_update(self.weight, *self.moments.values(), self.grad, self._route.touched, **rule)
+
+    def _fill_working_set(self) -> None:
+        route = self._route
+        if self.group.distributed:
+            sent = self._gather(self.weight, route.asked)
+            self.group.exchange(self._working, sent, route.wanted_counts, route.asked_counts)
+        else:
+            self.backend.kernels.gather_rows(self.weight, route.asked, self._working)
+
+    def _send_grad(self) -> tuple[Tensor, Tensor, list[int]]:
+        """What arrives at this owner, its places among the touched rows, and how much of it each rank sent."""
+        route = self._route
+        received = self._working.new_empty(len(route.asked), *self.shape[1:])
+        self.group.exchange(received, self._working.copy_(self.grad), route.asked_counts, route.wanted_counts)
+        return received, route.asked_to_touched, route.asked_counts
+
+    def _lend(self, rows: MicroRows) -> Tensor:
         """A micro-batch's own copy of its rows.
 
         The model treats it as any other weight, so compiled code stays pure. Its gradient is added to the step's fp32
-        sum by a hook, outside compilation.
+        sum by a hook, outside compilation and recomputation.
         """
-        table = self._new_rows(len(rows.distinct))
-        self.backend.kernels.gather_rows(self._working, rows.distinct, table)
+        table = self._gather(self._working, rows.distinct)
 
         def collect(leaf: Tensor) -> None:
             assert leaf.grad is not None
@@ -73,22 +109,10 @@ class ShardedTable:
             table.requires_grad_().register_post_accumulate_grad_hook(collect)
         if self.backend.compile:
             torch._dynamo.maybe_mark_dynamic(table, 0)
-        return Lookup(table, rows.of_token, rows.order)
+        return table
 
-    def return_grad(self, plan: RowPlan) -> None:
-        """Send gradients to the rows' owners, which add them up in rank order. Both buffers are reused for it."""
-        if not self.world.distributed:
-            return
-        received = self._new_rows(len(plan.asked))
-        self.world.exchange(received, self._working.copy_(self.grad), plan.asked_counts, plan.wanted_counts)
-        self.grad = self._grad_buffer.take(len(plan.touched)).zero_()
-        counts = plan.asked_counts
-        for rows, grad in zip(plan.asked_to_touched.split(counts), received.split(counts), strict=True):
-            self.backend.kernels.add_rows(self.grad, rows, grad)
-
-    def update(self, plan: RowPlan, **rule: Any) -> None:
-        """One AdamW step on every owned row, read or not."""
-        self.backend.kernels.table_update(self.weight, *self.moments.values(), self.grad, plan.touched, **rule)
-
-    def _new_rows(self, count: int) -> Tensor:
-        return self._working.new_empty(count, *self.shape[1:])
+    def _gather(self, source: Tensor, rows: Tensor) -> Tensor:
+        """source[rows] in the compute type."""
+        out = self._working.new_empty(len(rows), *source.shape[1:])
+        self.backend.kernels.gather_rows(source, rows, out)
+        return out

@@ -21,24 +21,35 @@ class StepResult:
     lr_scale: float
     tokens_per_s: float
     skipped: bool
+    preempted: bool  # the last step, because a rank wanted to stop
+    expert_loads: list[list[float]]  # the tokens that chose each expert, by layer
 
 
-def run_steps(trainer: Trainer, samples: Samples, last_step: int) -> Iterator[StepResult]:
-    """Train up to `last_step`. The caller logs, evaluates and saves between steps, off the steps' clock."""
+def run_steps(
+    trainer: Trainer, samples: Samples, last_step: int, wants_stop: Callable[[], bool]
+) -> Iterator[StepResult]:
+    """Train up to `last_step`, or until any rank wants to stop.
+
+    The caller logs, evaluates and saves between steps, off the steps' clock.
+    """
     batcher, skips = trainer.batcher, 0
     upcoming = batcher.prepare(samples(batcher.samples(trainer.steps_done)))
     for index in range(trainer.steps_done, last_step):
         started, batch = time.perf_counter(), upcoming
-        totals = trainer.compute_gradients(batch)
+        totals = trainer.compute_gradients(batch, wants_stop())
         if index + 1 < last_step:
             # The host plans the next step while the GPU still works on this one.
             upcoming = batcher.prepare(samples(batcher.samples(index + 1)))
-        loss, norm = totals.tolist()
-        skips = 0 if trainer.apply_gradients(batch, norm) else skips + 1
+        norm, loss, stoppers = totals.tolist()
+        loads = trainer.loads.tolist() if trainer.config.experts else []
+        skips = 0 if trainer.apply_gradients(norm) else skips + 1
         if skips >= trainer.settings.optim.max_skips:
             raise DivergedError(
                 f"The gradient was not finite in steps {index + 2 - skips} to {index + 1} (optim.max_skips={skips}). "
                 "Resume from an earlier checkpoint with lower rates or with optim.clip."
             )
         speed = batch.scored_tokens / (time.perf_counter() - started)
-        yield StepResult(index + 1, loss, norm, trainer.schedule.multiplier(index), speed, skipped=skips > 0)
+        preempted = stoppers > 0 and index + 1 < last_step
+        yield StepResult(index + 1, loss, norm, trainer.schedule.multiplier(index), speed, skips > 0, preempted, loads)
+        if preempted:
+            return

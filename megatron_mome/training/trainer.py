@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
-from megatron_mome.engines.single import Engine, MicroBatch
+from megatron_mome.engines.stage import Feed, MicroBatch
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise_rows
-from megatron_mome.model.transformer import Transformer
 from megatron_mome.optim.dense import DenseOptimizer
-from megatron_mome.optim.norm import reduce_loss_and_norm
+from megatron_mome.optim.norm import reduce_norm
 from megatron_mome.optim.schedule import Schedule
+from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
-from megatron_mome.tables.table import ShardedTable
 from megatron_mome.training.batches import Batch, Batcher
+from megatron_mome.training.build import build_engine, build_tables
 
 
 class Trainer:
@@ -26,13 +26,15 @@ class Trainer:
 
     def __init__(self, settings: Settings, config: ModelConfig, world: World, backend: Backend) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
-        with backend.device:
-            model = Transformer(config, backend.kernels.ops)
-        self.engine = _build_engine(model, world, backend)
-        self.tables = {layer: ShardedTable(config.table_shape, world, backend) for layer in config.memory_layers}
-        self.batcher = Batcher(settings.train, config, world, backend)
+        self.layout = Layout(settings, config, world)
+        self.engine = build_engine(settings, config, self.layout, backend)
+        self.tables = build_tables(settings, config, self.layout, backend)
+        readers = [table.readers for table in self.tables.values()]
+        self.batcher = Batcher(settings.train.batch_rows, config, readers, self.layout, backend)
         self.schedule = Schedule(settings, config)
-        self.optimizer = DenseOptimizer(self.engine.owned, self.schedule, backend.dtype)
+        self.optimizer = DenseOptimizer(self.engine.owned, self.schedule, backend.dtype, settings.optim.adam == "apex")
+        # The tokens that chose each expert in the last step, over all ranks.
+        self.loads = torch.zeros(config.layers, config.experts, dtype=torch.float64, device=backend.device)
         self.steps_done = 0
         self.updates_done = 0  # skipped steps do not count towards Adam's bias correction
 
@@ -41,82 +43,73 @@ class Trainer:
             initialise_rows(shard.tensor, shard.first_row, shard.shape, name, self.config.width, self.settings.run.seed)
         self.engine.publish()
 
-    def compute_gradients(self, batch: Batch) -> Tensor:
-        """The first half of a step. Returns [loss, global norm] without waiting for the device."""
-        loss = self.engine.forward_backward(self._micro_batches(batch, with_grad=True), batch.scored_tokens)
-        if batch.plan:
-            for table in self.tables.values():
-                table.return_grad(batch.plan)
-        dense_grads = [item.grad for item in self.engine.owned]
-        return reduce_loss_and_norm(loss, dense_grads, [table.grad for table in self.tables.values()], self.world)
+    def compute_gradients(self, batch: Batch, wants_stop: bool = False) -> Tensor:
+        """The first half of a step. Returns [global norm, loss, ranks that want to stop], on the device."""
+        losses = self.engine.forward_backward(self._fetch(batch, loads=self.loads.zero_()))
+        for table in self.tables.values():
+            table.return_grad()
+        grads = [item.weight.beside(item.grad) for item in self.engine.owned]
+        grads += [table.shard(table.grad) for table in self.tables.values()]
+        loss = torch.stack([self.loads.new_zeros(()), *losses]).sum()
+        totals = reduce_norm(
+            grads, torch.cat([loss[None], loss.new_full((1,), wants_stop), self.loads.flatten()]), self.world
+        )
+        self.loads = totals[3:].view(self.loads.shape)
+        return totals[:3]
 
-    def apply_gradients(self, batch: Batch, norm: float) -> bool:
+    def apply_gradients(self, norm: float) -> bool:
         """The second half. With a non-finite norm it changes only the step count, and returns False."""
-        step = self.steps_done
-        self.steps_done += 1
-        if not math.isfinite(norm):
-            return False
-        self.updates_done += 1
-        clip = self.settings.optim.clip
-        scale = clip / norm if 0 < clip < norm else 1.0
-        if batch.plan:
+        if finite := math.isfinite(norm):
+            self.updates_done += 1
+            optim = self.settings.optim
+            scale = optim.clip / norm if 0 < optim.clip < norm else 1.0
             for table in self.tables.values():
-                table.update(batch.plan, step=self.updates_done, grad_scale=scale, **self.schedule.adam("table", step))
-        if scale != 1:
-            torch._foreach_mul_([item.grad for item in self.engine.owned], scale)
-        self.optimizer.step(step, self.updates_done)
+                table.update(step=self.updates_done, grad_scale=scale, **self.schedule.adam("table", self.steps_done))
+            for item in self.engine.owned if scale != 1 else ():
+                item.grad.mul_(scale)
+            self.optimizer.step(self.steps_done, self.updates_done)
+            for stage in self.engine.stages:
+                for layer, mixture in stage.mixtures().items():
+                    mixture.rebalance(self.loads[layer], self.settings.moe.balance_rate)
+        self.steps_done += 1
         self.engine.publish()
-        return True
+        return finite
 
-    def evaluate(self, batch: Batch) -> Tensor:
-        """The loss of each of `batch.targets`, flat; 0 where unscored."""
-        return self.engine.evaluate(self._micro_batches(batch, with_grad=False))
+    def evaluate(self, batch: Batch) -> Tensor | None:
+        """The loss of each of `batch.targets`, flat and 0 where unscored. Only the last stage has them."""
+        losses = self.engine.evaluate(self._fetch(batch, loads=None))
+        return torch.cat(losses) if losses else None
 
     def weights(self) -> dict[str, Shard]:
-        """The fp32 weights by parameter name."""
-        shards = {item.name: Shard.whole(item.weight) for item in self.engine.owned}
-        for layer, table in self.tables.items():
-            shards[self.config.table_names[layer]] = table.shard(table.weight)
-        return shards
+        """The fp32 weights that this rank updates, by name."""
+        shards = {item.name: item.weight for item in self.engine.owned}
+        shards |= {name: Shard.whole(bias, self.layout.data_rank == 0) for name, bias in self.engine.buffers.items()}
+        return shards | {name: table.shard(table.weight) for name, table in self.tables.items()}
 
     def optimizer_state(self) -> dict[str, Shard]:
         """Moments by `parameter name:kind`."""
-        shards = {
-            f"{name}:{kind}": Shard.whole(tensor)
-            for name, state in self.optimizer.state.items()
+        weights = self.weights()
+        states = self.optimizer.state | {name: table.moments for name, table in self.tables.items()}
+        return {
+            f"{name}:{kind}": weights[name].beside(tensor)
+            for name, state in states.items()
             for kind, tensor in state.items()
         }
-        for layer, table in self.tables.items():
-            for kind, tensor in table.moments.items():
-                shards[f"{self.config.table_names[layer]}:{kind}"] = table.shard(tensor)
-        return shards
 
-    def _micro_batches(self, batch: Batch, with_grad: bool) -> Iterator[MicroBatch]:
-        """Fetches the working set at once; each micro-batch copies its rows only when its turn comes."""
-        plan = batch.plan
-        if plan is None:
-            return (
-                MicroBatch(inputs, targets, {}) for inputs, targets in zip(batch.inputs, batch.targets, strict=True)
-            )
+    def gradients(self) -> dict[str, Shard]:
+        """Copies by `parameter name:grad`, between the two halves of a step."""
+        grads = {f"{item.name}:grad": item.weight.beside(item.grad.clone()) for item in self.engine.owned}
+        return grads | {f"{name}:grad": table.shard(table.dense_grad()) for name, table in self.tables.items()}
+
+    def _fetch(self, batch: Batch, loads: Tensor | None) -> Feed:
+        """Fetch the working sets, before a schedule starts. A micro-batch copies its rows only when its turn comes."""
         for table in self.tables.values():
-            table.fetch(plan, with_grad)
-        return (
-            MicroBatch(inputs, targets, {layer: table.lookup(rows) for layer, table in self.tables.items()})
-            for inputs, targets, rows in zip(batch.inputs, batch.targets, plan.micro_batches, strict=True)
-        )
+            table.fetch(batch.plan, with_grad=loads is not None)
 
+        def feed(layers: range) -> Iterator[MicroBatch]:
+            tables = {layer: self.tables[name] for layer, name in self.config.table_names.items() if layer in layers}
+            for index, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True)):
+                lookups = {layer: table.lookup(batch.plan.micro_batches[index]) for layer, table in tables.items()}
+                yield MicroBatch(inputs, targets, lookups, batch.scored_tokens, loads)
 
-def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConfig:
-    model, memory = settings.model, settings.memory
-    slots = 0 if memory.kind == "none" else memory.slots
-    return ModelConfig(
-        vocab_size, seq_len, model.layers, model.width, model.head_dim, model.kv_heads, slots, memory.top_k
-    )
-
-
-def _build_engine(model: Transformer, world: World, backend: Backend) -> Engine:
-    if not world.distributed:
-        return Engine(model, backend)
-    from megatron_mome.engines.megatron import MegatronEngine  # takes seconds to import
-
-    return MegatronEngine(model, backend, world)
+        return feed

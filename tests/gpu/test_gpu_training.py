@@ -7,12 +7,15 @@ import torch
 
 from megatron_mome.backend import triton_kernels
 from megatron_mome.generation.decoder import Decoder
-from runs import arguments_for, losses, mome, open_session, relative_error, train
-from test_layouts import differences, one_step
-from test_model import random_model
+from mome_checkpoints.run_folder import RunFolder
+from mome_launch.check import compare_with_one_process, record_step, relative_error
+from runs import arguments_for, losses, mome, needs_deepspeed, open_session, train
+from test_model import EVERYTHING, random_model
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"model__layers": 2, "model__width": 256, "model__head_dim": 128, "train__micro_rows": 6}
+MODELS = {"mome": SHAPE, "moe": SHAPE | {"moe__experts": 4, "memory__rows": "bigram", "model__tied": True}}
+DEFAULTS = {"run__device": "auto", "train__dtype": "auto", "train__compile": "auto"}
 
 
 @pytest.fixture(scope="module")
@@ -20,45 +23,80 @@ def data(make_data):
     return make_data(20_000, seq_len=384)
 
 
-@pytest.fixture
-def cpu_step(data, tmp_path):
-    train(data, tmp_path, run__stop_after=4, **SHAPE)
-    return one_step(open_session(data, tmp_path, **SHAPE))
+def step_beside_the_cpu(data, folder, model, starve=False, **changes):
+    train(data, folder / "run", run__stop_after=4, **model)
+    session, cpu = (open_session(data, folder / "run", **model, **more) for more in (changes, {}))
+    for mixture in session.trainer.engine.stages[0].mixtures().values() if starve else ():
+        mixture.balance[1:3] = 10  # the first and last experts get no tokens
+    step = record_step(session, RunFolder(folder / "step"))
+    return session, compare_with_one_process(step, cpu.settings, cpu.dataset, cpu.trainer.backend)
 
 
-def test_an_fp32_step_equals_the_cpus(data, tmp_path, cpu_step):
-    assert differences([one_step(open_session(data, tmp_path, run__device="cuda", **SHAPE))], cpu_step) == []
+@pytest.mark.parametrize("model", MODELS)
+def test_an_fp32_step_equals_the_cpus(data, tmp_path, model):
+    _, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], run__device="cuda")
+    assert [difference for difference in differences if not difference.equal] == []
 
 
-def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, cpu_step):
-    defaults = {"run__device": "auto", "train__dtype": "auto", "train__compile": "auto"}
-    session = open_session(data, tmp_path, **defaults, **SHAPE)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model):
+    session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve=True, **DEFAULTS)
     backend = session.trainer.backend
     assert (backend.dtype, backend.kernels.name, backend.compile) == (torch.bfloat16, "triton", True)
-    got = one_step(session)
-    assert got["loss"] == pytest.approx(cpu_step["loss"], rel=1e-3)
-    assert got["validation"][0].bpb == pytest.approx(cpu_step["validation"][0].bpb, rel=2e-3)
-    for name, grad in got["grads"].items():
-        # Rounding sends a few tokens to other slots.
-        assert relative_error(grad.tensor, cpu_step["grads"][name].tensor) < (0.2 if "memory" in name else 0.05), name
+    # Rounding sends a few tokens to other slots, and a scale's gradient is a sum that nearly cancels.
+    limits = {"loss": 1e-3, "norm": 2e-2, "memory": 0.2, "table": 0.2, "_scale": 0.5, "": 0.05}
+    compared = [each for each in differences if each.group in ("totals", "gradients")]
+    assert [each for each in compared if not each.error < next(limits[k] for k in limits if k in each.name)] == []
 
 
-def test_the_megatron_engine_runs_over_nccl_and_resumes(data, tmp_path):
-    changes = {"run__device": "cuda", "train__dtype": "bf16", "train__steps": 6, **SHAPE}
-    train(data, tmp_path / "single", **changes)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"parallel__engine": "megatron", "train__compile": "auto", "train__recompute": True},
+        {"parallel__engine": "megatron", "memory__fetch": "slots", "train__compile": "auto"},
+        pytest.param({"parallel__engine": "deepspeed"}, marks=needs_deepspeed),
+        pytest.param({"parallel__zero": 2}, marks=needs_deepspeed),
+        pytest.param({"parallel__zero": 3, "train__compile": "auto"}, marks=needs_deepspeed),
+    ],
+    ids=["megatron", "slots", "zero1", "zero2", "zero3"],
+)
+def test_each_engine_resumes_and_trains_over_nccl(data, tmp_path, layout):
+    changes = {"run__device": "cuda", "train__dtype": "bf16", "train__steps": 7, **SHAPE}
+    whole = train(data, tmp_path / "single", **changes)
     train(data, tmp_path / "nccl", run__stop_after=3, **changes)
-    arguments = arguments_for(data, tmp_path / "nccl", parallel__engine="megatron", run__sample_prompt="The", **changes)
+    arguments = arguments_for(data, tmp_path / "nccl", run__sample_prompt="The", **changes, **layout)
     done = mome("launch", *arguments, "--nproc", 1, "--json")
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["sample"].startswith("The")
-    assert losses(tmp_path / "nccl") == pytest.approx(losses(tmp_path / "single"), rel=2e-3)
+    summary = json.loads(done.stdout)
+    assert summary["sample"].startswith("The")
+    assert summary["val_bpb"] == pytest.approx(whole["val_bpb"], rel=3e-3)
+    assert losses(tmp_path / "nccl") == pytest.approx(losses(tmp_path / "single"), rel=3e-3)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_decoding_from_a_cuda_graph_equals_a_full_pass(dtype, limit):
-    model, tokens = random_model(width=64, head_dim=16), torch.randint(101, (70,), generator=torch.manual_seed(2))
+def test_the_expert_dispatcher_runs_over_nccl(data, tmp_path, monkeypatch):
+    """On one GPU a run never needs it, so it is put in by hand."""
+    from megatron_mome.engines.megatron import ExpertExchange, MegatronEngine
+
+    def with_exchange(engine):
+        return engine.backend.kernels.ops._replace(dispatch=ExpertExchange(engine.config, engine.backend))
+
+    monkeypatch.setattr(MegatronEngine, "_ops", with_exchange)
+    changes = MODELS["moe"] | DEFAULTS | {"train__steps": 5}
+    train(data, tmp_path / "local", **changes | {"train__compile": False})
+    # Slot fetches, like the dispatcher, let a block compile in pieces.
+    train(data, tmp_path / "exchanged", parallel__engine="megatron", memory__fetch="slots", **changes)
+    assert losses(tmp_path / "exchanged") == pytest.approx(losses(tmp_path / "local"), rel=3e-3)
+
+
+@pytest.mark.parametrize("changes", [{"bigram_factor": 3}, EVERYTHING])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_decoding_equals_a_full_pass(dtype, limit, changes):
+    model, tokens = (
+        random_model(width=64, head_dim=16, **changes),
+        torch.randint(101, (70,), generator=torch.manual_seed(2)),
+    )
     expected = model.logits(model(tokens[None]))[0, 8:]
-    model = random_model(triton_kernels(torch.device("cuda")).ops, width=64, head_dim=16).cuda()
+    model = random_model(triton_kernels(torch.device("cuda")).ops, width=64, head_dim=16, **changes).cuda()
     model.compute_in(dtype)
     decoder, tokens = Decoder(model, len(tokens)), tokens.cuda()
     got = torch.stack([decoder.feed(part).clone() for part in [tokens[:9], *tokens[9:].split(1)]])

@@ -1,4 +1,4 @@
-"""The loss, rotary and feed-forward kernels against their twins in float64."""
+"""The loss, rotary, pick and feed-forward kernels against their twins in float64."""
 
 import pytest
 import torch
@@ -8,8 +8,8 @@ from kernel_cases import DEVICE, quiet_numpy
 
 from megatron_mome.model import ops
 from megatron_mome.model.attention import rotary_table
-from mome_kernels import loss, mlp, rotary
-from runs import relative_error
+from mome_kernels import loss, mlp, picks, rotary
+from mome_launch.check import relative_error
 
 pytestmark = quiet_numpy
 DTYPES = [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 8e-3, marks=pytest.mark.gpu)]
@@ -61,13 +61,24 @@ def test_split_heads(dtype, limit, batch, seq, heads, kv_heads, head_dim, rest):
     assert_matches_twin(rotary.split_heads, ops.split_heads, [product], (*angles, heads, kv_heads, 0.01), limit)
 
 
-@pytest.mark.parametrize(("tokens", "width", "hidden"), [(150, 72, 296), (1, 64, 256), pytest.param(9000, 768, 3072, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden"), [(150, 72, 296), (1, 64, 256), pytest.param(9000, 768, 3072, marks=pytest.mark.gpu)]
+)
 def test_feed_forward(tokens, width, hidden):
     if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("is used only on Hopper")
     dtype, limit = (torch.bfloat16, 8e-3) if DEVICE == "cuda" else (torch.float32, 1e-5)
     inputs = [random(*shape, dtype=dtype) for shape in [(2, tokens, width), (hidden, width), (width, hidden)]]
     assert_matches_twin(mlp.feed_forward, ops.feed_forward, inputs, (), limit)
+
+
+@pytest.mark.parametrize(("tokens", "slots", "top_k"), [(37, 9, 2), (5, 3, 1), (0, 4, 4)])
+def test_picked_slots_are_the_ones_that_the_router_chooses(tokens, slots, top_k):
+    logits = random(tokens, slots, 3, dtype=torch.float32).round().mT  # strided, and full of ties
+    rows = (torch.arange(tokens, device=DEVICE) * 7 % 30).int()
+    expected = torch.zeros(31, slots, dtype=torch.bool, device=DEVICE)
+    expected[rows[:, None, None], logits.argsort(descending=True, stable=True)[..., :top_k]] = True
+    assert torch.equal(picks.pick_slots(logits, rows, 31, top_k), expected)
 
 
 def test_they_trace_without_a_graph_break():
@@ -88,6 +99,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def portable_launches():
+    picks.pick_slots(meta(4096, 6, 48), meta(4096, dtype=torch.int32), 1000, 2)
     for with_grad in (False, True):
         loss.capped_cross_entropy(meta(4096, 32768), meta(4096, dtype=torch.int32), 32768, 15.0, with_grad)
     for heads, rest in [(6, 0), (6, 48), (12, 160)]:
@@ -106,5 +118,5 @@ def hopper_launches():
 @pytest.mark.parametrize("capability", SHARED_MEMORY_LIMIT)
 def test_they_compile_without_spills(capability):
     kernels = compile_launches(hopper_launches if capability == 90 else portable_launches, capability)
-    assert len(kernels) == (12 if capability == 90 else 8)
+    assert len(kernels) == (13 if capability == 90 else 9)
     assert [k for k in kernels if k.spill_bytes or k.shared_bytes > SHARED_MEMORY_LIMIT[capability]] == []

@@ -12,10 +12,11 @@ import torch
 from megatron_mome.backend import choose_backend
 from megatron_mome.generation.decoder import Decoder
 from megatron_mome.model.init import initialise
-from megatron_mome.model.transformer import Transformer, flops_per_token
+from megatron_mome.model.size import flops_per_token
+from megatron_mome.model.transformer import Transformer
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.trainer import model_config
+from megatron_mome.training.build import model_config
 from mome_data.dataset import Dataset
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.preflight import Start
@@ -61,7 +62,7 @@ def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int
             model = Transformer(config, backend.kernels.ops)
         model.compute_in(backend.dtype)
         model.add_tables()
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             initialise(parameter, name, config.width)
         decoder = Decoder(model, length)
         decoder.feed(tokens[:_PROMPT_TOKENS])

@@ -1,6 +1,5 @@
 """`mome train` and `mome launch`."""
 
-import os
 import shlex
 import sys
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import typer
 from megatron_mome.settings.schema import Settings
 from mome_launch.failure import end_with_launcher
 from mome_launch.output import JsonFlag, print_json
+from mome_launch.preemption import PREEMPTED, listen_for_stop
 from mome_launch.recipe_files import settings_from
 
 RecipeArguments = Annotated[
@@ -25,20 +25,22 @@ def train(arguments: RecipeArguments, as_json: JsonFlag = False) -> None:
     """Train a model. The same command again resumes it."""
     end_with_launcher()
     settings = settings_from(arguments)
-    from mome_launch.preflight import preflight
+    from mome_launch.preflight import job_size, preflight
 
-    folder, dataset = preflight(settings, int(os.environ.get("WORLD_SIZE", 1)))
+    folder, dataset = preflight(settings, job_size())
+    wants_stop = listen_for_stop()
     from mome_launch import run
 
-    summary = run.train(settings, folder, dataset, sys.stderr if as_json else sys.stdout)
-    if summary is None:
-        return
-    if summary["finished"] and settings.run.sample_prompt:
-        summary["sample"] = _sample(settings, summary["run"])
-    if as_json:
-        print_json(summary)
-    else:
-        _print_ending(summary, settings)
+    state, summary = run.train(settings, folder, dataset, sys.stderr if as_json else sys.stdout, wants_stop)
+    if summary is not None:
+        if state == "finished" and settings.run.sample_prompt:
+            summary["sample"] = _sample(settings, summary["run"])
+        if as_json:
+            print_json(summary)
+        else:
+            _print_ending(summary, settings)
+    if state == "preempted":
+        raise typer.Exit(PREEMPTED)
 
 
 def launch(
@@ -53,7 +55,7 @@ def launch(
     find_start(settings, *preflight(settings, nproc))
     from mome_launch.torchrun import launch_ranks
 
-    raise typer.Exit(launch_ranks(["train", *arguments, *(["--json"] if as_json else [])], nproc))
+    raise typer.Exit(launch_ranks(["train", *arguments], nproc, as_json))
 
 
 def _sample(settings: Settings, run: str) -> str:
@@ -69,8 +71,9 @@ def _sample(settings: Settings, run: str) -> str:
 
 
 def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
-    if not summary["finished"]:
-        print(f"\nStopped at step {summary['step']} of {summary['steps']}. Run it without run.stop_after to go on.")
+    if summary["state"] != "finished":
+        how = "again" if summary["state"] == "preempted" else "without run.stop_after"
+        print(f"\nSaved and stopped at step {summary['step']} of {summary['steps']}. Run it {how} to go on.")
         return
     score = f" Validation: {summary['val_bpb']:.4f} bits per byte (bpb)." if summary["val_bpb"] is not None else ""
     print(f"\nFinished {summary['step']:,} steps.{score}")

@@ -1,0 +1,131 @@
+"""ZeRO 1, 2 and 3 on DeepSpeed, which moves gradients and weights while our optimizer takes the step.
+
+DeepSpeed shards flat slices, and Muon needs whole matrices. So each weight also has an owner, which collects its
+gradient after the backward passes and hands back the new weight before DeepSpeed's own, empty, step.
+"""
+
+import logging
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_mome.engines.single import Engine, accumulate_in_fp32, assign_owners
+from megatron_mome.engines.stage import Feed
+from megatron_mome.model.transformer import Block
+from megatron_mome.optim.dense import Owned
+from megatron_mome.parallel.shard import Shard
+
+
+class _NoStep(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """The new weights are already in place."""
+
+
+class DeepSpeedEngine(Engine):
+    _zero: Any = None
+
+    def forward_backward(self, feed: Feed) -> list[Tensor]:
+        from deepspeed.utils import safe_get_full_grad
+
+        self._vector_grads.zero_()
+        losses: list[Tensor] = []
+        for batch in feed(self.stages[0].part.layers):
+            if losses:
+                self._zero.step()  # only counts a micro-batch; `publish` makes the call that ends the step
+            loss = self._zero(batch)
+            self._zero.backward(loss, scale_wrt_gas=False)
+            losses.append(loss.detach())
+        for name, matrix in self._matrices.items():
+            grad = safe_get_full_grad(matrix)  # a collective
+            if name in self._mine:
+                torch.mul(grad, self.layout.world.size, out=self._mine[name].grad)  # DeepSpeed averages over ranks
+        self.layout.world.sum(self._vector_grads)
+        return losses
+
+    def publish(self) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
+
+        world = self.layout.world
+        for name, matrix in self._matrices.items():
+            weight = matrix.new_empty(self._shapes[name])
+            if name in self._mine:
+                weight.copy_(self._mine[name].weight.tensor)
+            world.broadcast(weight, self._owners[name])
+            if self._zero is None:
+                matrix.data = weight
+            elif self.settings.parallel.zero < 3:
+                safe_set_full_fp32_param(matrix, weight)
+            else:
+                # The setter for whole weights fails on the last rank unless they divide evenly.
+                slices = F.pad(weight.flatten(), (0, -weight.numel() % world.size)).view(world.size, -1)
+                safe_set_local_fp32_param(matrix, slices[world.rank].float())
+        if self._zero is None:
+            # Not before the weights are set: it cannot take new ones outside a step.
+            self._zero = self._start()
+        else:
+            self._zero.step()
+
+    def _take_ownership(self) -> list[Owned]:
+        _import_deepspeed(self.backend.device)
+        world = self.layout.world
+        self._matrices = {name: value for name, value in self.parameters.items() if value.ndim > 1}
+        self._shapes = {name: matrix.shape for name, matrix in self._matrices.items()}
+        self._owners = assign_owners(self._matrices.items(), world.size)
+        self._mine = {
+            name: Owned(name, Shard.whole(weight), torch.zeros_like(weight))
+            for name, matrix in self._matrices.items()
+            if self._owners[name] == world.rank
+            for weight in [torch.empty_like(matrix, dtype=torch.float32)]
+        }
+
+        # DeepSpeed would cast scales and biases to bf16, so they are hidden from it, and every rank updates them.
+        vectors = {name: value for name, value in self.parameters.items() if value.ndim == 1}
+        for name, tensor in (vectors | self.buffers).items():
+            path, _, attribute = name.rpartition(".")
+            module = self.stages[0].get_submodule(path)
+            delattr(module, attribute)
+            module.__dict__[attribute] = tensor
+        sizes = [len(vector) for vector in vectors.values()]
+        self._vector_grads = torch.zeros(sum(sizes), device=self.backend.device)
+        shared = [
+            Owned(name, Shard.whole(vector.data, primary=world.rank == 0), accumulate_in_fp32(vector, grad))
+            for (name, vector), grad in zip(vectors.items(), self._vector_grads.split(sizes), strict=True)
+        ]
+        return [*self._mine.values(), *shared]
+
+    def _start(self) -> Any:
+        import deepspeed
+
+        # A block's products read weights of its submodules without calling them, so it is gathered as a whole.
+        deepspeed.utils.set_z3_leaf_modules(self.stages[0], [Block])
+        bucket = min(sum(shape.numel() for shape in self._shapes.values()), 50_000_000)
+        config = {
+            "train_micro_batch_size_per_gpu": self.layout.micro_rows,
+            "gradient_accumulation_steps": self.layout.micro_batches,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": self.backend.dtype == torch.bfloat16},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": {
+                "stage": self.settings.parallel.zero,
+                "reduce_bucket_size": bucket,
+                "allgather_bucket_size": bucket,
+                "stage3_param_persistence_threshold": 0,
+            },
+        }
+        optimizer = _NoStep(self._matrices.values(), {"lr": 0.0})
+        return deepspeed.initialize(model=self.stages[0], optimizer=optimizer, config=config)[0]
+
+
+def _import_deepspeed(device: torch.device) -> None:
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It would otherwise spend minutes compiling a shared-memory transport for CPU ranks.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

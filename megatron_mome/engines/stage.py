@@ -1,0 +1,57 @@
+"""A part of the model as an engine runs it: from a micro-batch to the next part's input, or to the loss."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_mome.backend import Backend
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.loss import SummedLoss, token_losses
+from megatron_mome.model.memory import Lookup
+from megatron_mome.model.ops import Ops
+from megatron_mome.model.transformer import Part, Transformer
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tensor  # [rows, seq]
+    targets: Tensor  # [rows * seq]
+    lookups: dict[int, Lookup]
+    scored_tokens: int  # of the whole step, over all ranks
+    loads: Tensor | None  # [layers, experts], where the step's load adds up
+
+
+# This rank's micro-batches, with lookups for the given layers.
+Feed = Callable[[range], Iterator[MicroBatch]]
+
+
+class Stage(Transformer):
+    def __init__(self, config: ModelConfig, ops: Ops, part: Part, backend: Backend) -> None:
+        with backend.device:
+            super().__init__(config, ops, part)
+        self.compute_in(backend.dtype)
+        self._cross_entropy = backend.kernels.cross_entropy
+        self._received: Tensor | None = None
+
+    def compile_blocks(self, whole: bool) -> None:
+        """Blocks of one kind share their compiled code. `whole` is false if they hold collectives."""
+        for block in self.blocks.values():
+            # Only `forward`, so that an engine's hooks on the module stay outside.
+            block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)  # type: ignore[method-assign]
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        """How a pipeline schedule hands over the previous part's output."""
+        self._received = tensors[0]
+
+    def forward(self, batch: MicroBatch) -> Tensor:  # type: ignore[override]
+        """With the head: this micro-batch's part of the step's mean loss or, without gradients, each token's loss."""
+        received, self._received = self._received, None
+        counted = batch.targets >= 0 if self.config.experts else None
+        hidden = super().forward(batch.inputs, batch.lookups, received=received, counted=counted, loads=batch.loads)
+        if not self.part.has_head:
+            return hidden
+        arguments = hidden.flatten(0, 1), self.output_matrix, batch.targets, self.config.vocab_size, self._cross_entropy
+        if not torch.is_grad_enabled():
+            return token_losses(*arguments)
+        return SummedLoss.apply(*arguments) / max(batch.scored_tokens, 1)

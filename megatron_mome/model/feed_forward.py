@@ -1,0 +1,60 @@
+"""Feed-forward layers: dense, or a mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import ModelConfig
+from .dispatch import choice_map
+from .memory import weight
+from .ops import Ops
+from .read import best_indices
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int, ops: Ops) -> None:
+        super().__init__()
+        self.compute = ops.feed_forward
+        self.up = weight(hidden, width)
+        self.down = weight(width, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.compute(x, self.up, self.down)
+
+
+class MixtureOfExperts(nn.Module):
+    """No token is dropped. It holds `held` of the routed experts, and `ops.dispatch` reaches the others."""
+
+    balance: Tensor
+
+    def __init__(self, config: ModelConfig, held: int, ops: Ops) -> None:
+        super().__init__()
+        self.top_k, self.dispatch = config.experts_per_token, ops.dispatch
+        self.expert_router = weight(config.experts, config.width)
+        self.expert_up = weight(held, config.expert_width, config.width)
+        self.expert_down = weight(held, config.width, config.expert_width)
+        # Shared experts side by side are one wider layer.
+        hidden = config.shared_experts * config.expert_width
+        self.shared = FeedForward(config.width, hidden, ops) if hidden else None
+        self.register_buffer("balance", torch.empty(config.experts))
+
+    def forward(self, x: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output, and how many of the `counted` tokens chose each expert."""
+        tokens = x.flatten(0, -2)
+        scores = F.linear(tokens, self.expert_router).float().sigmoid()
+        chosen = best_indices(scores + self.balance, self.top_k)
+        out = self.dispatch(tokens, scores, chosen, self.run_experts).view(x.shape)
+        choices = choice_map(chosen, len(self.balance))
+        load = (choices if counted is None else choices & counted.reshape(-1, 1)).sum(0)
+        return (out if self.shared is None else out + self.shared(x)), load
+
+    def run_experts(self, rows: Tensor, scores: Tensor, counts: Tensor) -> Tensor:
+        ends = counts.cumsum(0).int()
+        # A score scales its expert's input, which is the same as scaling it here.
+        hidden = (F.grouped_mm(rows, self.expert_up.mT, offs=ends).relu() * scores[:, None]).square().to(rows.dtype)
+        return F.grouped_mm(hidden, self.expert_down.mT, offs=ends)
+
+    def rebalance(self, load: Tensor, rate: float) -> None:
+        """Favour the experts that took less than the mean load of a whole step."""
+        self.balance += rate * (load.mean() - load).sign()
+        self.balance -= self.balance.mean()

@@ -1,0 +1,66 @@
+"""Each rank's place in the job: its pipeline stage, share of the batch, experts and table group."""
+
+import math
+from itertools import accumulate, pairwise
+
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.size import block_flops, head_flops
+from megatron_mome.model.transformer import Part
+from megatron_mome.parallel.world import World, share
+from megatron_mome.settings.layout import explicit_split
+from megatron_mome.settings.schema import Settings
+
+
+class Layout:
+    """Ranks are in megatron-core's order: neighbours share experts, then a stage. Making one is a collective."""
+
+    def __init__(self, settings: Settings, config: ModelConfig, world: World) -> None:
+        parallel = settings.parallel
+        self.world, self.stages, self.expert_size = world, parallel.pipeline, parallel.expert
+        self.data_size = world.size // self.stages
+        self.stage, self.data_rank = divmod(world.rank, self.data_size)
+
+        most_rows = math.ceil(settings.train.batch_rows / self.data_size)
+        # A pipeline needs a micro-batch for each stage to be busy, and the interleaved schedule a multiple of that.
+        unit = self.stages if parallel.interleave > 1 else 1
+        fewest = max(math.ceil(most_rows / settings.train.micro_rows), min(self.stages, most_rows))
+        self.micro_batches = math.ceil(fewest / unit) * unit
+        self.micro_rows = math.ceil(most_rows / self.micro_batches)
+
+        sizes = explicit_split(settings) or balanced_split(config, self.stages * parallel.interleave)
+        # Chunk i is on stage i mod stages.
+        self.chunks = [range(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+        experts = share(config.experts, self.data_rank % self.expert_size, self.expert_size)
+        self.parts = [
+            Part(self.chunks[index], index == len(self.chunks) - 1, experts)
+            for index in range(self.stage, len(self.chunks), self.stages)
+        ]
+
+        size = parallel.table or world.size
+        self.table_group = world.split([range(first, first + size) for first in range(0, world.size, size)])
+        # The owners of one range of rows in each copy of a table.
+        replicas = [range(first, world.size, size) for first in range(size)]
+        self.table_replicas = world.split(replicas) if size < world.size else World()
+
+    def stage_of(self, layer: int) -> int:
+        return next(index % self.stages for index, chunk in enumerate(self.chunks) if layer in chunk)
+
+    def table_group_stages(self) -> list[int]:
+        """The stage of each rank of this rank's table group."""
+        first = self.world.rank - self.table_group.rank
+        return [rank // self.data_size for rank in range(first, first + self.table_group.size)]
+
+
+def balanced_split(config: ModelConfig, chunks: int) -> list[int]:
+    """Layers per chunk that make the costliest chunk cheapest. The last has the head too, or the head alone."""
+    if chunks == 1:
+        return [config.layers]
+    head = head_flops(config) * config.layers / block_flops(config)
+
+    def with_last(last: int) -> list[int]:
+        # Later stages hold fewer micro-batches at once, so they take the odd layers.
+        even, odd = divmod(config.layers - last, chunks - 1)
+        return [even] * (chunks - 1 - odd) + [even + 1] * odd + [last]
+
+    splits = [with_last(last) for last in range(config.layers - chunks + 2)]
+    return min(splits, key=lambda sizes: sorted([*sizes[:-1], sizes[-1] + head], reverse=True))

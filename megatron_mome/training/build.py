@@ -1,0 +1,54 @@
+"""From settings to a model's shape, an engine and tables."""
+
+from dataclasses import replace
+
+from megatron_mome.backend import Backend
+from megatron_mome.engines.single import Engine
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.parallel.layout import Layout
+from megatron_mome.settings.layout import engine_name
+from megatron_mome.settings.schema import Settings
+from megatron_mome.tables.slots import SlotFetchedTable
+from megatron_mome.tables.table import ShardedTable
+
+
+def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConfig:
+    model, memory, moe = settings.model, settings.memory, settings.moe
+    config = ModelConfig(
+        vocab_size, seq_len, model.layers, model.width, model.head_dim, model.kv_heads, tied=model.tied
+    )
+    if memory.kind != "none":
+        factor = memory.bigram_factor if memory.rows == "bigram" else 0
+        config = replace(config, slots=memory.slots, top_k=memory.top_k, bigram_factor=factor)
+    if moe.experts:
+        config = replace(
+            config, experts=moe.experts, experts_per_token=moe.top_k, shared_experts=moe.shared, expert_width=moe.width
+        )
+    return config
+
+
+def build_engine(settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> Engine:
+    # Each library takes seconds to import.
+    match engine_name(settings, layout.world.size):
+        case "megatron":
+            from megatron_mome.engines.megatron import MegatronEngine
+
+            return MegatronEngine(settings, config, layout, backend)
+        case "deepspeed":
+            from megatron_mome.engines.deepspeed import DeepSpeedEngine
+
+            return DeepSpeedEngine(settings, config, layout, backend)
+    return Engine(settings, config, layout, backend)
+
+
+def build_tables(settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> dict[str, ShardedTable]:
+    """By name. Every rank holds a share of every table, whichever stages read it."""
+    stages: dict[str, set[int]] = {}
+    for layer, name in config.table_names.items():
+        stages.setdefault(name, set()).add(layout.stage_of(layer))
+    arguments = {
+        name: (config.table_shape, tuple(sorted(readers)), layout, backend) for name, readers in stages.items()
+    }
+    if settings.memory.fetch == "slots":
+        return {name: SlotFetchedTable(*given, config.top_k) for name, given in arguments.items()}
+    return {name: ShardedTable(*given) for name, given in arguments.items()}
