@@ -56,7 +56,7 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
         device,
         torch.bfloat16 if use_bf16 else torch.float32,
         triton_kernels(device) if use_triton else torch_kernels(),
-        on_gpu and use_bf16 if train.compile == "auto" else train.compile == "true",
+        on_gpu and use_bf16 and settings.parallel.zero < 3 if train.compile == "auto" else train.compile == "true",
     )
 
 

@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from megatron_mome.model.rows import identity_rows
+from mome_data.dataset import Dataset
+from mome_data.order import SampleOrder
 from mome_launch.check import relative_error
 from runs import ENV, MOME, arguments_for, losses, metrics, mome, needs_deepspeed, stored_tensors, train
 
@@ -67,3 +71,15 @@ def test_benchmarks_report_each_recipe(data, tmp_path, kind, figure):
     arguments = ["dense.toml", "tiny", "--data", data, "--rounds", 1, "--train.batch_rows", 2, "--json"]
     results = json.loads(mome("bench", kind, *arguments, cwd=tmp_path).stdout)["results"]
     assert [row["recipe"] for row in results if row[figure] > 0] == ["dense.toml", "tiny"]
+
+
+def test_the_exchange_benchmark_counts_the_bytes_that_leave_a_rank(data):
+    changes = ["--train.batch_rows", 2, "--memory.slots", 48, "--train.dtype", "bf16"]
+    done = mome("bench", "exchange", "tiny", *changes, "--nproc", 2, "--data", data, "--rounds", 1, "--json")
+    sent = {row["layout"]: row["sent_bytes"] for row in json.loads(done.stdout)["results"]}
+    split = Dataset(data).train
+    read = identity_rows(torch.from_numpy(split.rows(SampleOrder(split, 42).rows(0, 2)).clip(0)[:, :-1]), 384)
+    foreign = sum(int((rows.unique() // 192 != rank).sum()) for rank, rows in enumerate(read))
+    # For each row of the other rank: its id, its values and its gradient. Then one count from each rank.
+    assert sent["rows"] == (foreign * (4 + 2 * 48 * 32 * 2) + 2 * 8) / 2
+    assert sent["slots"] < sent["rows"] / 3 < sent["replicated"] / 3

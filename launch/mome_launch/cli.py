@@ -3,7 +3,7 @@
 import typer
 
 # TMP # TMP from mome_launch.commands.bench_kernel import bench_kernel
-from mome_launch.commands.bench_model import bench_decode, bench_train
+from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
 from mome_launch.commands.check import check
 from mome_launch.commands.generate import generate
 from mome_launch.commands.prepare import prepare
@@ -34,6 +34,7 @@ def main() -> None:
     # TMP # TMP bench.command("kernel")(bench_kernel)
     bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
+    bench.command("exchange", context_settings=_WITH_SETTINGS)(bench_exchange)
     app.add_typer(bench, name="bench")
     try:
         app(prog_name="mome")

@@ -1,6 +1,10 @@
-"""The arithmetic rate that MFU is a share of."""
+"""What a rank runs on: its name, the rate that MFU is a share of, and its peak memory."""
 
+import re
+import resource
+import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -19,6 +23,25 @@ _DATA_SHEET = {
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: a GPU's tensors, or a CPU rank's resident memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not getrusage, whose figure a process inherits from its launcher.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def reset_peak_memory(device: torch.device) -> int:
+    """Start again from what is held now, and return that. On a CPU only Linux can."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory(device)
 
 
 def peak_flops(backend: Backend) -> float:

@@ -17,6 +17,7 @@ from mome_checkpoints.lock import RunLock
 from mome_checkpoints.run_folder import RunFolder
 from mome_data.dataset import Dataset
 from mome_launch.failure import waking_peers_on_error
+from mome_launch.hardware import peak_memory
 from mome_launch.preflight import find_start, job_size
 from mome_launch.report import RunReport
 from mome_launch.session import Session
@@ -56,10 +57,11 @@ def train(
         except DivergedError:
             session.wait_for_save()  # every rank is here, and that checkpoint may be the one to go back to
             raise
+        peak_bytes = world.gather(peak_memory(backend.device))
         world.leave()
         done = session.trainer.steps_done
         state = "finished" if done >= settings.train.steps else "stopped" if done >= last_step else "preempted"
-        return state, report.finish(state) if report else None
+        return state, report.finish(state) | {"peak_bytes": peak_bytes} if report else None
 
 
 def _record(

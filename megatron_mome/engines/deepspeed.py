@@ -115,6 +115,8 @@ class DeepSpeedEngine(Engine):
                 "reduce_bucket_size": bucket,
                 "allgather_bucket_size": bucket,
                 "stage3_param_persistence_threshold": 0,
+                # It would replace F.linear for the whole process.
+                "memory_efficient_linear": False,
             },
         }
         optimizer = _NoStep(self._matrices.values(), {"lr": 0.0})

@@ -36,6 +36,8 @@ class Stage(Transformer):
 
     def compile_blocks(self, whole: bool) -> None:
         """Blocks of one kind share their compiled code. `whole` is false if they hold collectives."""
+        # Kinds of block, training and evaluation, and a table of one row each count against a limit of 8.
+        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         for block in self.blocks.values():
             # Only `forward`, so that an engine's hooks on the module stay outside.
             block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)  # type: ignore[method-assign]

@@ -72,6 +72,8 @@ def _check_engine(settings: Settings, ranks: int) -> None:
     if engine != "deepspeed" and parallel.zero > 1:
         raise SettingsError(f"parallel.zero={parallel.zero} needs parallel.engine=deepspeed, not {engine}.")
     if engine == "deepspeed":
+        if parallel.zero == 3 and settings.train.compile == "true":
+            raise SettingsError("train.compile=true cannot follow weights that parallel.zero=3 frees; use auto.")
         if parallel.zero == 0:
             raise SettingsError("parallel.zero=0 is not for the deepspeed engine; use 1, 2 or 3, or megatron.")
         for key, size in {"parallel.pipeline": parallel.pipeline, "parallel.expert": parallel.expert}.items():

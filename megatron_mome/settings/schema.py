@@ -67,7 +67,9 @@ class TrainSettings:
     batch_rows: int = setting(256, "Rows of a step, over all ranks", least=1)
     micro_rows: int = setting(32, "Most rows that a rank computes at once; lower it to save memory", least=1)
     dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")
-    compile: Literal["auto", "true", "false"] = setting("auto", "Use torch.compile; auto does in bf16 on a GPU")
+    compile: Literal["auto", "true", "false"] = setting(
+        "auto", "Use torch.compile; auto does in bf16 on a GPU, below ZeRO 3"
+    )
     kernels: Literal["auto", "triton", "torch"] = setting(
         "auto", "auto is triton on a GPU or with TRITON_INTERPRET=1, else torch"
     )

@@ -55,7 +55,7 @@ def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model):
         {"parallel__engine": "megatron", "train__compile": "auto", "train__recompute": True},
         {"parallel__engine": "megatron", "memory__fetch": "slots", "train__compile": "auto"},
         pytest.param({"parallel__engine": "deepspeed"}, marks=needs_deepspeed),
-        pytest.param({"parallel__zero": 2}, marks=needs_deepspeed),
+        pytest.param({"parallel__zero": 2, "train__compile": "auto"}, marks=needs_deepspeed),
         pytest.param({"parallel__zero": 3, "train__compile": "auto"}, marks=needs_deepspeed),
     ],
     ids=["megatron", "slots", "zero1", "zero2", "zero3"],

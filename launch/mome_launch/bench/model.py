@@ -14,12 +14,13 @@ from megatron_mome.generation.decoder import Decoder
 from megatron_mome.model.init import initialise
 from megatron_mome.model.size import flops_per_token
 from megatron_mome.model.transformer import Transformer
-from megatron_mome.parallel.world import World
+from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import model_config
 from mome_data.dataset import Dataset
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.preflight import Start
+from mome_launch.run import join
 from mome_launch.session import Session
 
 # Enough to compile, and to leave the zeros that some weights start from, on which a GPU runs faster.
@@ -29,13 +30,14 @@ _PROMPT_TOKENS, _DECODED_TOKENS = 128, 64
 
 def time_training(recipes: Mapping[str, Settings], dataset: Dataset, steps: int) -> dict[str, Any]:
     """The real loop on one process, with data loading, planning and the optimizer."""
-    backend = choose_backend(next(iter(recipes.values())))
+    world, backend = join(next(iter(recipes.values())))
     sessions = {}
     for name, settings in recipes.items():
+        check_layout(settings, 1)
         settings = replace(
             settings, train=replace(settings.train, steps=max(settings.train.steps, _WARM_UP + steps + 1))
         )
-        sessions[name] = Session(settings, dataset, Start(None, resumes=False), World(), choose_backend(settings))
+        sessions[name] = Session(settings, dataset, Start(None, resumes=False), world, choose_backend(settings))
     loops = {name: session.steps(session.settings.train.steps) for name, session in sessions.items()}
     seconds = _take_turns({name: partial(next, loop) for name, loop in loops.items()}, steps, backend.device)
     rows: list[dict[str, Any]] = []

@@ -14,13 +14,10 @@ if TYPE_CHECKING:
     from mome_launch.check import Difference
 
 
-def check(
-    arguments: RecipeArguments,
-    nproc: Annotated[
-        int | None, typer.Option(min=1, help="Start this many processes; leave out under torchrun.")
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
+Ranks = Annotated[int | None, typer.Option(min=1, help="Start this many processes; leave it out under torchrun.")]
+
+
+def check(arguments: RecipeArguments, nproc: Ranks = None, as_json: JsonFlag = False) -> None:
     """Compare one fp32 step of this layout with one process, tensor by tensor."""
     end_with_launcher()
     settings = settings_from(arguments)
