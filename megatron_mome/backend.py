@@ -51,6 +51,14 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
     if settings.optim.adam == "apex" and not on_gpu:
         raise SettingsError("optim.adam=apex needs a GPU; use optim.adam=torch.")
     use_triton = train.kernels != "torch" and triton_runs_on(device)
+    if use_triton and settings.memory.kind != "none":
+        from mome_kernels.read_backward import row_fits
+
+        if not row_fits(settings.memory.slots, settings.model.head_dim):
+            raise SettingsError(
+                f"memory.slots={settings.memory.slots} x model.head_dim={settings.model.head_dim} is too large a row "
+                "for the fused read; lower one, or use train.kernels=torch."
+            )
     use_bf16 = on_gpu if train.dtype == "auto" else train.dtype == "bf16"
     return Backend(
         device,

@@ -162,10 +162,14 @@ _TUNED = {
 _MAX_ROW = 16_384  # a program holds its row in shared memory and the row's gradient in registers
 
 
+def row_fits(slots: int, width: int) -> bool:
+    return max(16, padded(slots)) * max(16, padded(width)) <= _MAX_ROW
+
+
 @functools.cache
 def _tiling(slots: int, width: int, element_size: int) -> dict[str, int]:
     block_slots, block_width = max(8, padded(slots)), max(16, padded(width))
-    if max(16, block_slots) * block_width > _MAX_ROW:
+    if not row_fits(slots, width):
         raise ValueError(
             f"a row of {slots} slots x {width} is too large for the fused backward pass: each rounded up to a power of "
             f"two, and to at least 16, they may make {_MAX_ROW:,} elements. Use the plain PyTorch read."
