@@ -60,6 +60,8 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
                 "for the fused read; lower one, or use train.kernels=torch."
             )
     use_bf16 = on_gpu if train.dtype == "auto" else train.dtype == "bf16"
+    if train.compile == "true" and settings.moe.experts and not use_bf16:
+        raise SettingsError("train.compile=true with moe.experts needs train.dtype=bf16; change either.")
     return Backend(
         device,
         torch.bfloat16 if use_bf16 else torch.float32,

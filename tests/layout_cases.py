@@ -167,7 +167,7 @@ def step_with_idle_ranks(joined, data, folder):
     table.weight.copy_(torch.tensor([10.0, 20.0])[list(table.owned), None, None])
     plan = plan_rows(np.array([[[1, 0, 1], [1], []][world.rank]], dtype=np.int64), 2, [(0,)], layout, backend)
     table.fetch(plan, with_grad=True)
-    lookup = table.lookup(plan.micro_batches[0])
+    (lookup,) = table.lookups(plan.micro_batches[0], 1)
     read = lookup.table[lookup.rows]
     read.sum().backward()
     table.return_grad()

@@ -28,7 +28,11 @@ def test_the_demo_prepares_its_text_learns_and_says_what_to_try(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [["train"], ["launch", "--nproc", "2"], pytest.param(["train", "--parallel.zero", "2"], marks=needs_deepspeed)],
+    [
+        ["train"],
+        ["launch", "--nproc", "2"],
+        pytest.param(["train", "--parallel.engine", "deepspeed", "--train.dtype", "bf16"], marks=needs_deepspeed),
+    ],
 )
 def test_json_is_alone_on_standard_output(data, tmp_path, command):
     summary = json.loads(mome(*command, *arguments_for(data, tmp_path, train__steps=2), "--json").stdout)

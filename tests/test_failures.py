@@ -12,10 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from mome_checkpoints import lock
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.run_folder import RunFolder
+from mome_launch.torchrun import _cause
 from runs import (
     ENV,
     MOME,
@@ -220,3 +222,14 @@ def test_a_lock_from_another_host_holds_while_its_heart_beats(tmp_path, monkeypa
         path.write_text("elsewhere 13 token 1")
         with pytest.raises(CheckpointError, match="taken over"):
             held.check()
+
+
+def test_a_recorded_error_is_blamed_rather_than_the_ranks_that_it_left_blocked(tmp_path):
+    """Under NCCL they sit in a wait until torchrun kills them."""
+    record = {
+        "message": "RuntimeError: the cause",
+        "extraInfo": {"py_callstack": "", "timestamp": int(time.time()) - 31},
+    }
+    (tmp_path / "error.json").write_text(json.dumps({"message": record}))
+    failures = [ProcessFailure(0, 1, -signal.SIGKILL, ""), ProcessFailure(1, 2, 1, str(tmp_path / "error.json"))]
+    assert _cause(failures) == "error on rank 1: RuntimeError: the cause"

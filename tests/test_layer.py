@@ -1,4 +1,4 @@
-"""`MoME` in a user's own model."""
+"""Layers by themselves: `MoME` in a user's own model, and the experts."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,8 @@ import torch
 import reference
 from megatron_mome import MoME
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.feed_forward import MixtureOfExperts
+from megatron_mome.model.ops import PLAIN_OPS
 from mome_launch.check import relative_error
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -34,6 +36,21 @@ def test_the_layer_matches_the_definition(device, autocast, limit):
     assert relative_error(got, expected) < limit
     for name, parameter in layer.named_parameters():
         assert relative_error(parameter.grad, weights[name].grad) < 2 * limit, name
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_GPU])
+@pytest.mark.parametrize("counts", [[0, 5, 0, 30, 0], [0] * 5])
+def test_experts_without_rows_get_zero_gradients(device, counts):
+    config = ModelConfig(50, 31, 1, 64, 16, 4, experts=5, expert_width=32)
+    layer = reference.randomise(MixtureOfExperts(config, 5, PLAIN_OPS)).to(device, torch.bfloat16)
+    rows = torch.randn(sum(counts), 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(2):  # the second pass gets memory that is not fresh
+        layer.zero_grad()
+        out = layer.run_experts(rows, torch.ones(len(rows), device=device), torch.tensor(counts, device=device))
+        out.backward(torch.ones_like(out))
+    assert rows.grad.shape == rows.shape
+    for matrices in (layer.expert_up, layer.expert_down):
+        assert matrices.grad.flatten(1).any(1).tolist() == [count > 0 for count in counts]
 
 
 def test_mistakes_are_named():

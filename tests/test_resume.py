@@ -10,12 +10,12 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_mome.settings.schema import SettingsError
+from megatron_mome.settings.schema import CheckpointSettings, SettingsError
 from megatron_mome.training.errors import DivergedError
 from mome_checkpoints import store
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import _checksum
-from mome_checkpoints.run_folder import RunFolder
+from mome_checkpoints.run_folder import RunFolder, find_checkpoint
 from runs import assert_same_bits, losses, metrics, open_session, stored_tensors, train
 
 SHORT = {"train__steps": 9, "checkpoint__every": 3, "eval__every": 4}
@@ -80,6 +80,23 @@ def test_records_hold_validation_and_memory_use(unbroken):
 def test_retention(data, tmp_path, keep, keep_every, kept):
     train(data, tmp_path, train__steps=7, checkpoint__every=1, checkpoint__keep=keep, checkpoint__keep_every=keep_every)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{step}" for step in kept]
+
+
+def test_pruning_spares_a_checkpoint_that_other_ranks_are_writing(copy):
+    folder = RunFolder(copy)
+    folder.partial(12).mkdir()
+    folder.prune(CheckpointSettings(keep=1))
+    assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["step-12.partial", "step-9"]
+
+
+def test_a_run_may_lie_in_a_folder_named_checkpoints(unbroken, tmp_path):
+    assert find_checkpoint(shutil.copytree(unbroken, tmp_path / "checkpoints/mine")).provenance.step == 9
+
+
+def test_stopping_on_a_skipped_step_keeps_the_checkpoint_before(data, tmp_path):
+    train(data, tmp_path, run__stop_after=3)
+    train(data, tmp_path, optim__residual_lr=1e38, run__stop_after=6, checkpoint__keep=1)
+    assert RunFolder(tmp_path).steps() == [3, 6]
 
 
 def test_checkpoint_files_follow_the_umask(unbroken):

@@ -39,6 +39,19 @@ def test_balancing_evens_out_the_load(data, tmp_path):
     assert balanced["loss"] < metrics(tmp_path / "0.01")[0]["loss"] - 1
 
 
+def test_layers_share_one_copy_of_a_micro_batchs_rows_until_its_backward_pass(data, tmp_path):
+    session = open_session(data, tmp_path, memory__rows="bigram")
+    lent, alive = [], []
+
+    def note(module, arguments):
+        lent.extend(lookup.table for lookup in arguments[0].lookups.values())
+        alive.append(len({table.data_ptr() for table in lent if table.numel()}))
+
+    session.trainer.engine.stages[0].register_forward_pre_hook(note)
+    list(session.steps(1))
+    assert (len(lent), alive) == (6, [1, 1, 1])
+
+
 def test_recomputation_keeps_less_and_changes_nothing(data, tmp_path):
     kept, losses = {}, {}
     for recompute in (False, True):

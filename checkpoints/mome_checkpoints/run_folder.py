@@ -42,14 +42,14 @@ class RunFolder:
         sync(self.checkpoints)
 
     def remove_partial(self) -> None:
+        """Only before a run starts: later, other ranks may be writing one."""
         for step in self._steps_named(_PARTIAL):
             shutil.rmtree(self.partial(step))
 
     def prune(self, settings: CheckpointSettings) -> None:
         for step in self.steps()[: -settings.keep]:
             if not settings.keep_every or step % settings.keep_every:
-                self.complete(step).rename(self.partial(step))
-        self.remove_partial()
+                shutil.rmtree(self.complete(step).rename(self.partial(step)))
 
     def _steps_named(self, pattern: re.Pattern[str]) -> list[int]:
         names = [path.name for path in self.checkpoints.iterdir()] if self.checkpoints.is_dir() else []
@@ -58,7 +58,7 @@ class RunFolder:
 
 def find_checkpoint(path: Path) -> Checkpoint:
     """A checkpoint, or the newest one of a run."""
-    if (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == "checkpoints"):
+    if (path / MANIFEST).exists() or (path.is_dir() and _COMPLETE.fullmatch(path.name) and not RunFolder(path).steps()):
         return Checkpoint.open(path)
     checkpoint = RunFolder(path).latest()
     if checkpoint is None:

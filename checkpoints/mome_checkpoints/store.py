@@ -68,6 +68,8 @@ def save_checkpoint(
             (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
             shutil.copyfile(tokenizer, folder / TOKENIZER)
             files = {name: entry for entries, _ in written for name, entry in entries.items()}
+            for name in files:
+                (folder / name).stat()  # fails if the nodes do not share this folder
             files |= {name: _seal(folder / name, {}) for name in (SETTINGS, TOKENIZER)}
             shapes = {name: shape for _, held in written for name, shape in held.items()}
             Checkpoint(folder, provenance, shapes, files).write()

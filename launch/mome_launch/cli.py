@@ -2,7 +2,7 @@
 
 import typer
 
-# TMP # TMP from mome_launch.commands.bench_kernel import bench_kernel
+from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
 from mome_launch.commands.check import check
 from mome_launch.commands.generate import generate
@@ -31,7 +31,7 @@ def main() -> None:
     app.command()(generate)
     app.command(context_settings=_WITH_SETTINGS)(recipes)
     bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)
-    # TMP # TMP bench.command("kernel")(bench_kernel)
+    bench.command("kernel")(bench_kernel)
     bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
     bench.command("exchange", context_settings=_WITH_SETTINGS)(bench_exchange)

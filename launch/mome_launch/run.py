@@ -80,7 +80,6 @@ def _record(
             result.step == settings.train.steps or _is_due(result.step, settings.eval.every)
         )
         validation = session.validate() if validates and not result.preempted else None
-        # Weights that give no finite gradient must not push the last good checkpoint out.
         saves = last or (_is_due(result.step, settings.checkpoint.every) and not result.skipped)
         if lock and report:
             lock.check()

@@ -72,12 +72,13 @@ class Session:
     def save(self, run: RunFolder, groups: Mapping[str, Mapping[str, Shard]] | None = None) -> None:
         """Write a checkpoint of `groups`, by default of the state, and wait for it."""
         self.wait_for_save()
-        self._write(run, self._provenance(), groups or self.state())
+        # Weights that give no finite gradient must not push the last good checkpoint out.
+        self._write(run, self._provenance(), groups or self.state(), prune=not self.trainer.skipped_last)
 
     def save_in_background(self, run: RunFolder) -> None:
         self.wait_for_save()
         copies = {group: snapshot(shards) for group, shards in self.state().items()}
-        self._saving = in_background(partial(self._write, run, self._provenance(), copies))
+        self._saving = in_background(partial(self._write, run, self._provenance(), copies, prune=True))
 
     def wait_for_save(self, only_if_done: bool = False) -> None:
         """Raises what the background save raised."""
@@ -90,10 +91,13 @@ class Session:
         fingerprints = dataset.fingerprint, dataset.tokenizer_fingerprint
         return Provenance(trainer.steps_done, trainer.updates_done, asdict(trainer.config), *fingerprints)
 
-    def _write(self, run: RunFolder, provenance: Provenance, groups: Mapping[str, Mapping[str, Shard]]) -> None:
+    def _write(
+        self, run: RunFolder, provenance: Provenance, groups: Mapping[str, Mapping[str, Shard]], prune: bool
+    ) -> None:
         save_checkpoint(run, provenance, groups, self.settings.flat(), self.dataset.tokenizer_path, self._savers)
         if self.world.rank == 0:
-            run.prune(self.settings.checkpoint)
+            if prune:
+                run.prune(self.settings.checkpoint)
             self.on_saved(provenance.step)
 
     def _restore(self, start: Start) -> None:

@@ -15,6 +15,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from mome_launch.failure import USER_ERRORS
 from mome_launch.preemption import PREEMPTED, STOP_FILE_VARIABLE, on_stop_signal
 
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: ", perhaps for want of memory",
+    signal.SIGABRT: ", as NCCL does when another rank has stalled for half of run.timeout",
+}
+
 
 def launch_ranks(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
     """Run `mome ARGUMENTS` under torchrun, and return the exit status."""
@@ -54,15 +59,15 @@ def launch_ranks(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
 def _cause(failures: list[ProcessFailure]) -> str:
     recorded = [failure for failure in failures if isinstance(failure.message, dict)]
     silent = [failure for failure in failures if failure not in recorded]
-    # SIGTERM is how torchrun ends the bystanders.
-    killed = [failure for failure in silent if failure.exitcode != -signal.SIGTERM]
-    if killed or not recorded:
-        failure = (killed or silent)[0]
-        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
-        hint = ", perhaps for want of memory" if failure.exitcode == -signal.SIGKILL else ""
-        return f"error: rank {failure.local_rank} {how}{hint}. Run the command again to resume."
     # A stalled rank, once woken, fails in the same second as those that gave it up.
-    first = min(recorded, key=lambda failure: (failure.timestamp, "Timed out" not in str(failure.message)))
+    first = min(recorded, key=lambda each: (each.timestamp, "Timed out" not in str(each.message)), default=None)
+    # torchrun ends bystanders with SIGTERM and, 30 s later, SIGKILL. A death that came first is the cause.
+    killed = [each for each in silent if each.exitcode != -signal.SIGTERM]
+    killed = [each for each in killed if first is None or each.timestamp < first.timestamp + 5]
+    if killed or first is None:
+        failure = min(killed or silent, key=lambda each: each.timestamp)
+        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
+        return f"error: rank {failure.local_rank} {how}{_HINTS.get(-failure.exitcode, '')}. Run it again to resume."
     record: dict = first.message  # type: ignore[assignment]
     kind, _, text = record["message"].partition(": ")
     if kind in {error.__name__ for error in (*USER_ERRORS, *OSError.__subclasses__())}:

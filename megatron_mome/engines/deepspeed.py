@@ -4,8 +4,10 @@ DeepSpeed shards flat slices, and Muon needs whole matrices. So each weight also
 gradient after the backward passes and hands back the new weight before DeepSpeed's own, empty, step.
 """
 
+import io
 import logging
 import os
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -106,6 +108,7 @@ class DeepSpeedEngine(Engine):
             "train_micro_batch_size_per_gpu": self.layout.micro_rows,
             "gradient_accumulation_steps": self.layout.micro_batches,
             "gradient_clipping": 0.0,
+            "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice a micro-batch
             "bf16": {"enabled": self.backend.dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
@@ -120,7 +123,10 @@ class DeepSpeedEngine(Engine):
             },
         }
         optimizer = _NoStep(self._matrices.values(), {"lr": 0.0})
-        return deepspeed.initialize(model=self.stages[0], optimizer=optimizer, config=config)[0]
+        # The group that it would make for itself ignores our timeout.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=self.layout.world.timeout)
+        with redirect_stdout(io.StringIO()):  # it reports its memory use there
+            return deepspeed.initialize(model=self.stages[0], optimizer=optimizer, config=config)[0]
 
 
 def _import_deepspeed(device: torch.device) -> None:

@@ -15,7 +15,7 @@ from megatron_mome.parallel.world import share
 
 
 class ExpertExchange:
-    """Stands in for `dispatch_locally`. All layers share one, since it keeps no state between calls."""
+    """Stands in for `dispatch_locally`. All layers share one, since a call ends before the next begins."""
 
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         ranks = parallel_state.get_expert_model_parallel_world_size()

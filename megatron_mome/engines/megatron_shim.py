@@ -35,8 +35,8 @@ def on_device(device: torch.device) -> Iterator[None]:
     def zeros_here(*size: Any, **options: Any) -> torch.Tensor:
         return zeros(*size, **options | ({"device": device} if options.get("device") == "cuda" else {}))
 
-    def split_sizes_as_lists(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
-        return tensor.tolist() if as_numpy and tensor is not None else tensor
+    def to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+        return tensor.numpy() if as_numpy and tensor is not None else tensor
 
     replacements = {
         "torch.cuda.current_device": lambda: device,
@@ -44,7 +44,7 @@ def on_device(device: torch.device) -> Iterator[None]:
         "torch.cuda.current_stream": _NoStream,
         "torch.cuda.stream": lambda _: ExitStack(),
         "torch.zeros": zeros_here,
-        "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu": split_sizes_as_lists,
+        "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu": to_host,
     }
     with ExitStack() as stack:
         for target, replacement in replacements.items() if device.type == "cpu" else ():

@@ -28,9 +28,10 @@ Feed = Callable[[range], Iterator[MicroBatch]]
 
 class Stage(Transformer):
     def __init__(self, config: ModelConfig, ops: Ops, part: Part, backend: Backend) -> None:
-        with backend.device:
+        with torch.device("meta"):
             super().__init__(config, ops, part)
         self.compute_in(backend.dtype)
+        self.to_empty(device=backend.device)
         self._cross_entropy = backend.kernels.cross_entropy
         self._received: Tensor | None = None
 

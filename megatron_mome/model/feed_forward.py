@@ -1,5 +1,7 @@
 """Feed-forward layers: dense, or a mixture of experts."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,6 +22,19 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.compute(x, self.up, self.down)
+
+
+class _ZeroGradIfIdle(torch.autograd.Function):
+    """On some cards, grouped_mm never writes the gradient of an expert without rows (pytorch/pytorch#172439)."""
+
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return matrices.view_as(matrices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0][:, None, None] > 0, grad, 0), None
 
 
 class MixtureOfExperts(nn.Module):
@@ -49,10 +64,13 @@ class MixtureOfExperts(nn.Module):
         return (out if self.shared is None else out + self.shared(x)), load
 
     def run_experts(self, rows: Tensor, scores: Tensor, counts: Tensor) -> Tensor:
+        if not len(rows):  # grouped_mm refuses no rows at all, and the weights still need their zero gradients
+            return rows * scores[:, None].to(rows.dtype) + 0 * (self.expert_up.sum() + self.expert_down.sum())
         ends = counts.cumsum(0).int()
+        up, down = (_ZeroGradIfIdle.apply(matrices, counts).mT for matrices in (self.expert_up, self.expert_down))
         # A score scales its expert's input, which is the same as scaling it here.
-        hidden = (F.grouped_mm(rows, self.expert_up.mT, offs=ends).relu() * scores[:, None]).square().to(rows.dtype)
-        return F.grouped_mm(hidden, self.expert_down.mT, offs=ends)
+        hidden = (F.grouped_mm(rows, up, offs=ends).relu() * scores[:, None]).square().to(rows.dtype)
+        return F.grouped_mm(hidden, down, offs=ends)
 
     def rebalance(self, load: Tensor, rate: float) -> None:
         """Favour the experts that took less than the mean load of a whole step."""

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 GATE_CHANNELS = 32
-# Keeps a product on the fast matrix kernels. Padding to 64 measured slower.
-_ROW_MULTIPLE = 16
+# The compiler pads a product of any other width itself, and then copies it for each fused kernel.
+_ROW_MULTIPLE = 64
 
 # Anything with the signature of `read.memory_read`.
 Read = Callable[..., Tensor]

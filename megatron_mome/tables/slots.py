@@ -20,17 +20,16 @@ class SlotFetchedTable(ShardedTable):
         super().__init__(shape, readers, layout, backend)
         self._top_k = top_k
 
-    def lookup(self, rows: MicroRows) -> Lookup:
+    def lookups(self, rows: MicroRows, layers: int) -> list[Lookup]:
         def fetch_picked(router_logits: Tensor) -> Tensor:
             picks = self.backend.kernels.pick_slots(
                 router_logits.detach(), rows.of_token, len(rows.distinct), self._top_k
             )
             self._fetch_slots(torch.zeros_like(self._held).index_copy_(0, rows.distinct, picks) & ~self._held)
-            return self._lend(rows)
+            return self._lend(self._gather(self._working, rows.distinct), rows)
 
-        return Lookup(
-            torch.compiler.disable(fetch_picked) if self.backend.compile else fetch_picked, rows.of_token, rows.order
-        )
+        fetch = torch.compiler.disable(fetch_picked) if self.backend.compile else fetch_picked
+        return [Lookup(fetch, rows.of_token, rows.order)] * layers
 
     def _fill_working_set(self) -> None:
         # Zeros, since the backward kernel multiplies slots that were not picked by a zero weight.

@@ -29,7 +29,7 @@ class _GrowingRows:
 
 
 class ShardedTable:
-    """A step calls `fetch`, `lookup` for each micro-batch, `return_grad` and `update`, in this order on every rank."""
+    """A step calls `fetch`, `lookups` for each micro-batch, `return_grad` and `update`, in this order on every rank."""
 
     def __init__(self, shape: tuple[int, ...], readers: Readers, layout: Layout, backend: Backend) -> None:
         self.shape, self.readers, self.backend = shape, readers, backend
@@ -55,8 +55,10 @@ class ShardedTable:
         if with_grad:
             self.grad = self._grad_buffer.take(len(self._working)).zero_()
 
-    def lookup(self, rows: MicroRows) -> Lookup:
-        return Lookup(self._lend(rows), rows.of_token, rows.order)
+    def lookups(self, rows: MicroRows, layers: int) -> list[Lookup]:
+        """One for each layer that reads this table. They share one copy of the micro-batch's rows."""
+        copy = self._gather(self._working, rows.distinct)
+        return [Lookup(self._lend(copy, rows), rows.of_token, rows.order) for _ in range(layers)]
 
     def return_grad(self) -> None:
         """Send gradients to the rows' owners, which add them up in rank order. Both buffers are reused for it."""
@@ -92,18 +94,19 @@ class ShardedTable:
         self.group.exchange(received, self._working.copy_(self.grad), route.asked_counts, route.wanted_counts)
         return received, route.asked_to_touched, route.asked_counts
 
-    def _lend(self, rows: MicroRows) -> Tensor:
-        """A micro-batch's own copy of its rows.
+    def _lend(self, copy: Tensor, rows: MicroRows) -> Tensor:
+        """A micro-batch's copy of its rows, for one layer.
 
         The model treats it as any other weight, so compiled code stays pure. Its gradient is added to the step's fp32
         sum by a hook, outside compilation and recomputation.
         """
-        table = self._gather(self._working, rows.distinct)
+        table = copy.detach()
 
         def collect(leaf: Tensor) -> None:
             assert leaf.grad is not None
             self.backend.kernels.add_rows(self.grad, rows.distinct, leaf.grad)
             leaf.grad = None
+            leaf.data = leaf.new_empty(0)  # the spent graph keeps its leaves for as long as the loss lives
 
         if torch.is_grad_enabled():
             table.requires_grad_().register_post_accumulate_grad_hook(collect)

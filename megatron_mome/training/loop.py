@@ -36,7 +36,7 @@ def run_steps(
     upcoming = batcher.prepare(samples(batcher.samples(trainer.steps_done)))
     for index in range(trainer.steps_done, last_step):
         started, batch = time.perf_counter(), upcoming
-        totals = trainer.compute_gradients(batch, wants_stop())
+        totals = trainer.compute_gradients(batch, wants_stop)
         if index + 1 < last_step:
             # The host plans the next step while the GPU still works on this one.
             upcoming = batcher.prepare(samples(batcher.samples(index + 1)))

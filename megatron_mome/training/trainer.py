@@ -1,7 +1,7 @@
 """One optimizer step. Everything that changes a weight is called from here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from megatron_mome.backend import Backend
 from megatron_mome.engines.stage import Feed, MicroBatch
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise_rows
+from megatron_mome.model.memory import Lookup
 from megatron_mome.optim.dense import DenseOptimizer
 from megatron_mome.optim.norm import reduce_norm
 from megatron_mome.optim.schedule import Schedule
@@ -36,6 +37,7 @@ class Trainer:
         # The tokens that chose each expert in the last step, over all ranks.
         self.loads = torch.zeros(config.layers, config.experts, dtype=torch.float64, device=backend.device)
         self.steps_done = 0
+        self.skipped_last = False
         self.updates_done = 0  # skipped steps do not count towards Adam's bias correction
 
     def initialise(self) -> None:
@@ -43,7 +45,7 @@ class Trainer:
             initialise_rows(shard.tensor, shard.first_row, shard.shape, name, self.config.width, self.settings.run.seed)
         self.engine.publish()
 
-    def compute_gradients(self, batch: Batch, wants_stop: bool = False) -> Tensor:
+    def compute_gradients(self, batch: Batch, wants_stop: Callable[[], bool] = lambda: False) -> Tensor:
         """The first half of a step. Returns [global norm, loss, ranks that want to stop], on the device."""
         losses = self.engine.forward_backward(self._fetch(batch, loads=self.loads.zero_()))
         for table in self.tables.values():
@@ -52,7 +54,7 @@ class Trainer:
         grads += [table.shard(table.grad) for table in self.tables.values()]
         loss = torch.stack([self.loads.new_zeros(()), *losses]).sum()
         totals = reduce_norm(
-            grads, torch.cat([loss[None], loss.new_full((1,), wants_stop), self.loads.flatten()]), self.world
+            grads, torch.cat([loss[None], loss.new_full((1,), wants_stop()), self.loads.flatten()]), self.world
         )
         self.loads = totals[3:].view(self.loads.shape)
         return totals[:3]
@@ -72,6 +74,7 @@ class Trainer:
                 for layer, mixture in stage.mixtures().items():
                     mixture.rebalance(self.loads[layer], self.settings.moe.balance_rate)
         self.steps_done += 1
+        self.skipped_last = not finite
         self.engine.publish()
         return finite
 
@@ -107,9 +110,15 @@ class Trainer:
             table.fetch(batch.plan, with_grad=loads is not None)
 
         def feed(layers: range) -> Iterator[MicroBatch]:
-            tables = {layer: self.tables[name] for layer, name in self.config.table_names.items() if layer in layers}
+            readers: dict[str, list[int]] = {}
+            for layer, name in self.config.table_names.items():
+                if layer in layers:
+                    readers.setdefault(name, []).append(layer)
             for index, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True)):
-                lookups = {layer: table.lookup(batch.plan.micro_batches[index]) for layer, table in tables.items()}
+                lookups: dict[int, Lookup] = {}
+                for name, group in readers.items():
+                    lent = self.tables[name].lookups(batch.plan.micro_batches[index], len(group))
+                    lookups.update(zip(group, lent, strict=True))
                 yield MicroBatch(inputs, targets, lookups, batch.scored_tokens, loads)
 
         return feed

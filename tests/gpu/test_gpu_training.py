@@ -38,9 +38,9 @@ def test_an_fp32_step_equals_the_cpus(data, tmp_path, model):
     assert [difference for difference in differences if not difference.equal] == []
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model):
-    session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve=True, **DEFAULTS)
+@pytest.mark.parametrize(("model", "starve"), [("mome", False), ("moe", True)])
+def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve):
+    session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve, **DEFAULTS)
     backend = session.trainer.backend
     assert (backend.dtype, backend.kernels.name, backend.compile) == (torch.bfloat16, "triton", True)
     # Rounding sends a few tokens to other slots, and a scale's gradient is a sum that nearly cancels.
@@ -73,8 +73,8 @@ def test_each_engine_resumes_and_trains_over_nccl(data, tmp_path, layout):
     assert losses(tmp_path / "nccl") == pytest.approx(losses(tmp_path / "single"), rel=3e-3)
 
 
-def test_the_expert_dispatcher_runs_over_nccl(data, tmp_path, monkeypatch):
-    """On one GPU a run never needs it, so it is put in by hand."""
+def test_the_expert_dispatcher_permutes_on_a_gpu(data, tmp_path, monkeypatch):
+    """On one GPU a run never needs it, so it is put in by hand. With one rank it makes no collective."""
     from megatron_mome.engines.megatron import ExpertExchange, MegatronEngine
 
     def with_exchange(engine):

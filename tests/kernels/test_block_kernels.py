@@ -102,7 +102,7 @@ def portable_launches():
     picks.pick_slots(meta(4096, 6, 48), meta(4096, dtype=torch.int32), 1000, 2)
     for with_grad in (False, True):
         loss.capped_cross_entropy(meta(4096, 32768), meta(4096, dtype=torch.int32), 32768, 15.0, with_grad)
-    for heads, rest in [(6, 0), (6, 48), (12, 160)]:
+    for heads, rest in [(6, 0), (6, 64), (12, 192)]:
         product, cos, head = meta(2, 2048, 3 * heads * 128 + rest), meta(2048, 1, 64), meta(2, 2048, heads, 128)
         rotary.rotary_forward(product, cos, cos, heads, heads, 1e-7)
         rotary.rotary_backward(product, cos, cos, [head, head, head, meta(2, 2048, rest)], 1e-7)

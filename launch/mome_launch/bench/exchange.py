@@ -33,6 +33,7 @@ def time_exchange(settings: Settings, dataset: Dataset, steps: int) -> dict[str,
     shape = model_config(settings, dataset.vocab_size, dataset.seq_len).table_shape
     # A reduce-scatter and an all-gather each send all of the table but the rank's own share.
     whole_table = 2 * math.prod(shape) * backend.dtype.itemsize * (world.size - 1) / world.size
+    _run(settings, dataset, 1, world, backend)  # so that no layout is charged for what libraries set up once
     rows = []
     for name, (fetch, group) in _LAYOUTS.items():
         chosen = replace(settings, memory=replace(settings.memory, fetch=fetch), parallel=ParallelSettings(table=group))  # type: ignore[arg-type]
@@ -80,7 +81,7 @@ def _run(settings: Settings, dataset: Dataset, steps: int, world: World, backend
         plan = batcher.prepare(dataset.train.rows(order.rows(samples.start, samples.stop))).plan
         table.fetch(plan, with_grad=True)
         for rows in plan.micro_batches:
-            memory.inject(values, logits, table.lookup(rows)).backward(values)
+            memory.inject(values, logits, *table.lookups(rows, 1)).backward(values)
         table.return_grad()
         table.update(step=step + 1, **schedule.adam("table", 0))
         torch.get_device_module(backend.device).synchronize()
