@@ -22,7 +22,7 @@ lint: install
 	$(if $(VENV),$(VENV)/bin/)lint-imports --no-cache
 
 gpu: install
-	$(RUN) pytest -q -n auto --maxprocesses 12 --maxschedchunk 1 --require-gpu -k "not spills and not again" \
+	$(RUN) pytest -q -n auto --maxprocesses 12 --maxschedchunk 1 --require-gpu -k "not spills" \
 		tests/gpu tests/kernels tests/test_layer.py
 	$(RUN) mome_launch bench kernel $(BENCH)
 	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 d12_mome_c1_m12 $(BENCH)
