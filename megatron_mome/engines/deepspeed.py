@@ -38,7 +38,8 @@ class DeepSpeedEngine(Engine):
             if losses:
                 self._zero.step()  # only counts a micro-batch; `publish` makes the call that ends the step
             loss = self._zero(batch)
-            self._zero.backward(loss, scale_wrt_gas=False)
+            # A copy: given the module's own output, stage 1 in bf16 divides by the micro-batches all the same.
+            self._zero.backward(loss.clone(), scale_wrt_gas=False)
             losses.append(loss.detach())
         for name, matrix in self._matrices.items():
             grad = safe_get_full_grad(matrix)  # a collective

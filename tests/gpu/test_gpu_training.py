@@ -9,7 +9,7 @@ from megatron_mome.backend import triton_kernels
 from megatron_mome.generation.decoder import Decoder
 from mome_checkpoints.run_folder import RunFolder
 from mome_launch.check import compare_with_one_process, record_step, relative_error
-from runs import arguments_for, losses, mome, needs_deepspeed, open_session, train
+from runs import arguments_for, losses, metrics, mome, needs_deepspeed, open_session, train
 from test_model import EVERYTHING, random_model
 
 pytestmark = pytest.mark.gpu
@@ -71,6 +71,10 @@ def test_each_engine_resumes_and_trains_over_nccl(data, tmp_path, layout):
     assert summary["sample"].startswith("The")
     assert summary["val_bpb"] == pytest.approx(whole["val_bpb"], rel=3e-3)
     assert losses(tmp_path / "nccl") == pytest.approx(losses(tmp_path / "single"), rel=3e-3)
+    # The optimizers all but ignore a gradient's scale, so losses alone would miss a wrong one.
+    assert metrics(tmp_path / "nccl")[3]["grad_norm"] == pytest.approx(
+        metrics(tmp_path / "single")[3]["grad_norm"], 0.02
+    )
 
 
 def test_the_expert_dispatcher_permutes_on_a_gpu(data, tmp_path, monkeypatch):
