@@ -22,7 +22,8 @@ def in_background(write: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            outcome.set_result(write())
+            write()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 

@@ -31,9 +31,9 @@ class Metrics:
 
     def record(self, result: StepResult, mfu: float, validation: Validation | None) -> None:
         values = vars(result) | {"mfu": mfu}
-        del values["preempted"]
+        del values["preempted"], values["expert_loads"]
         # The busiest expert's load over the mean: 1 is even.
-        peaks = [max(load) * len(load) / max(sum(load), 1) for load in values.pop("expert_loads")]
+        peaks = [max(load) * len(load) / max(sum(load), 1) for load in result.expert_loads]
         if peaks:
             values["expert_load"] = max(peaks)
         if validation:

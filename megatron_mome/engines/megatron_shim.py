@@ -33,7 +33,9 @@ def on_device(device: torch.device) -> Iterator[None]:
     zeros = torch.zeros
 
     def zeros_here(*size: Any, **options: Any) -> torch.Tensor:
-        return zeros(*size, **options | ({"device": device} if options.get("device") == "cuda" else {}))
+        if options.get("device") == "cuda":
+            options["device"] = device
+        return zeros(*size, **options)
 
     def to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
         return tensor.numpy() if as_numpy and tensor is not None else tensor

@@ -41,7 +41,7 @@ class Stage(Transformer):
         torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         for block in self.blocks.values():
             # Only `forward`, so that an engine's hooks on the module stay outside.
-            block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         """How a pipeline schedule hands over the previous part's output."""
