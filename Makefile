@@ -24,8 +24,8 @@ lint: install
 gpu: install
 	$(RUN) pytest -q -n auto --maxprocesses 12 --maxschedchunk 1 --require-gpu -k "not spills" \
 		tests/gpu tests/kernels tests/test_layer.py
-	$(RUN) mome_launch bench kernel $(BENCH)
 	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 d12_mome_c1_m12 $(BENCH)
+	$(RUN) mome_launch bench kernel $(BENCH)
 	$(RUN) mome_launch bench decode $(BENCH)
 
 install: $(INSTALLED)

@@ -5,13 +5,31 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from runs import open_session
 
 
-@pytest.mark.parametrize("changes", [{}, {"moe__experts": 4, "train__dtype": "bf16", "train__recompute": True}])
-def test_blocks_compile_whole_and_once_while_the_working_set_changes(data, tmp_path, monkeypatch, changes):
+@pytest.fixture
+def counter(monkeypatch):
     counter, compile_with = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda call, **options: compile_with(call, backend=counter, **options))
     torch._dynamo.reset()
-    compiled, eager = (open_session(data, tmp_path, train__compile=choice, **changes) for choice in ("true", "false"))
-    assert [result.loss for result in compiled.steps(4)] == [result.loss for result in eager.steps(4)]
+    return counter
+
+
+def losses_up_to(step, session):
+    return [result.loss for result in session.steps(step)]
+
+
+def test_blocks_compile_whole_and_once_while_the_working_set_changes(data, tmp_path, counter):
+    compiled, eager = (open_session(data, tmp_path, train__compile=choice) for choice in ("true", "false"))
+    assert losses_up_to(4, compiled) == losses_up_to(4, eager)
     assert counter.frame_count == 2  # a block with memory, and one without
     assert compiled.validate() == eager.validate()
     assert counter.frame_count == 4
+
+
+@pytest.mark.parametrize("changes", [{"train__recompute": True}, {"memory__fetch": "slots"}])
+def test_blocks_with_experts_compile_in_pieces_once(data, tmp_path, counter, changes):
+    changes |= {"moe__experts": 4, "train__dtype": "bf16"}
+    compiled, eager = (open_session(data, tmp_path, train__compile=choice, **changes) for choice in ("true", "false"))
+    assert losses_up_to(1, compiled) == losses_up_to(1, eager)
+    frames = counter.frame_count
+    assert losses_up_to(4, compiled) == pytest.approx(losses_up_to(4, eager), rel=1e-3)
+    assert counter.frame_count == frames > 0

@@ -1,5 +1,6 @@
 """Jobs that are killed, stall, run out of disk or meet another job. All are real processes."""
 
+import functools
 import json
 import os
 import resource
@@ -46,7 +47,9 @@ def start():
 
     def start_job(*arguments, command=MOME):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        jobs.append(subprocess.Popen([*command, *map(str, arguments)], env=ENV, **output))
+        # A shell's background jobs ignore SIGINT, and pass that on.
+        heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        jobs.append(subprocess.Popen([*command, *map(str, arguments)], env=ENV, preexec_fn=heed_ctrl_c, **output))
         return jobs[-1]
 
     yield start_job

@@ -1,6 +1,5 @@
 """Takes tokens to experts on other ranks and back, through megatron-core's all-to-all dispatcher."""
 
-import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
@@ -34,18 +33,10 @@ class ExpertExchange:
                 add_bias_linear=False,
             )
             self._dispatcher = MoEAlltoAllTokenDispatcher(len(held), list(held), options, get_default_pg_collection())
-        self._run = torch.compile(_call, dynamic=False) if backend.compile else _call
 
-    @torch.compiler.disable
     def __call__(self, x: Tensor, scores: Tensor, chosen: Tensor, run_experts: RunExperts) -> Tensor:
         dispatcher = self._dispatcher
         sorted_here = dispatcher.dispatch_preprocess(x, choice_map(chosen, scores.shape[1]), scores)
         rows, counts, row_scores = dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(*sorted_here))
-        for tensor in (rows, row_scores):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        outputs = self._run(run_experts, rows, row_scores, counts.to(rows.device, non_blocking=True))
+        outputs = run_experts(rows, row_scores, counts.to(rows.device, non_blocking=True))
         return dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(outputs)))
-
-
-def _call(run_experts: RunExperts, rows: Tensor, scores: Tensor, counts: Tensor) -> Tensor:
-    return run_experts(rows, scores, counts)

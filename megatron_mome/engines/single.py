@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
+from megatron_mome.engines.compiling import around_compiled_experts, compile_blocks
 from megatron_mome.engines.stage import Feed, Stage
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.ops import Ops
@@ -21,13 +22,15 @@ class Engine:
     def __init__(self, settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> None:
         self.settings, self.config, self.layout, self.backend = settings, config, layout, backend
         ops = self._ops()
+        if backend.compile:
+            ops = ops._replace(dispatch=around_compiled_experts(ops.dispatch))
         self.stages = [Stage(config, ops, part, backend) for part in layout.parts]
         self.parameters = {name: value for stage in self.stages for name, value in stage.named_parameters()}
         self.buffers = {name: value for stage in self.stages for name, value in stage.named_buffers()}
         for stage in self.stages:
             stage.recompute = settings.train.recompute
             if backend.compile:
-                stage.compile_blocks(whole=layout.expert_size == 1 and settings.memory.fetch == "rows")
+                compile_blocks(stage.blocks.values(), whole=not config.experts and settings.memory.fetch == "rows")
         self.owned = self._take_ownership()
 
     def forward_backward(self, feed: Feed) -> list[Tensor]:

@@ -35,14 +35,6 @@ class Stage(Transformer):
         self._cross_entropy = backend.kernels.cross_entropy
         self._received: Tensor | None = None
 
-    def compile_blocks(self, whole: bool) -> None:
-        """Blocks of one kind share their compiled code. `whole` is false if they hold collectives."""
-        # Kinds of block, training and evaluation, and a table of one row each count against a limit of 8.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        for block in self.blocks.values():
-            # Only `forward`, so that an engine's hooks on the module stay outside.
-            block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)
-
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         """How a pipeline schedule hands over the previous part's output."""
         self._received = tensors[0]

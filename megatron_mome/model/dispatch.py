@@ -36,8 +36,6 @@ def dispatch_locally(x: Tensor, scores: Tensor, chosen: Tensor, run_experts: Run
     order = chosen.flatten().int().argsort(stable=True)
     place = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device)).view(chosen.shape)
     token = (order // chosen.shape[1])[:, None]
-    choices = choice_map(chosen.view(-1, 1), scores.shape[1]).view(*chosen.shape, -1)
-    chosen_scores = (scores[:, None] * choices).sum(-1).flatten()
-    row_scores = _Regroup.apply(chosen_scores, order[:, None], place.view(-1, 1))
-    outputs = run_experts(_Regroup.apply(x, token, place), row_scores, choices.sum((0, 1)))
+    counts = choice_map(chosen, scores.shape[1]).sum(0)
+    outputs = run_experts(_Regroup.apply(x, token, place), scores.gather(1, chosen).flatten()[order], counts)
     return _Regroup.apply(outputs, place, token)

@@ -38,13 +38,14 @@ def test_an_fp32_step_equals_the_cpus(data, tmp_path, model):
     assert [difference for difference in differences if not difference.equal] == []
 
 
-@pytest.mark.parametrize(("model", "starve"), [("mome", False), ("moe", True)])
+@pytest.mark.parametrize(("model", "starve"), [("mome", False), ("moe", False), ("moe", True)])
 def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve):
     session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve, **DEFAULTS)
     backend = session.trainer.backend
     assert (backend.dtype, backend.kernels.name, backend.compile) == (torch.bfloat16, "triton", True)
-    # Rounding sends a few tokens to other slots, and a scale's gradient is a sum that nearly cancels.
-    limits = {"loss": 1e-3, "norm": 2e-2, "memory": 0.2, "table": 0.2, "_scale": 0.5, "": 0.05}
+    # Rounding sends a few tokens to other slots or experts, and a scale's gradient is a sum that nearly cancels.
+    others = 0.2 if model == "moe" and not starve else 0.05
+    limits = {"loss": 1e-3, "norm": 2e-2, "memory": 0.2, "table": 0.2, "_scale": 0.5, "": others}
     compared = [each for each in differences if each.group in ("totals", "gradients")]
     assert [each for each in compared if not each.error < next(limits[k] for k in limits if k in each.name)] == []
 
@@ -87,8 +88,7 @@ def test_the_expert_dispatcher_permutes_on_a_gpu(data, tmp_path, monkeypatch):
     monkeypatch.setattr(MegatronEngine, "_ops", with_exchange)
     changes = MODELS["moe"] | DEFAULTS | {"train__steps": 5}
     train(data, tmp_path / "local", **changes | {"train__compile": False})
-    # Slot fetches, like the dispatcher, let a block compile in pieces.
-    train(data, tmp_path / "exchanged", parallel__engine="megatron", memory__fetch="slots", **changes)
+    train(data, tmp_path / "exchanged", parallel__engine="megatron", **changes)
     assert losses(tmp_path / "exchanged") == pytest.approx(losses(tmp_path / "local"), rel=3e-3)
 
 
