@@ -56,4 +56,6 @@ def memory_read(
     mix = F.embedding_bag(
         entries.flatten(0, 1), table.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1).to(table.dtype)
     )
-    return (values + mix.view(values.shape)).to(values.dtype)
+    # In place: on a CPU, faulting in a fresh tensor costs more than the sum.
+    total = mix.to(torch.promote_types(mix.dtype, values.dtype)).add_(values.flatten(0, 1))
+    return total.view(values.shape).to(values.dtype)
