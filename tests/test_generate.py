@@ -21,7 +21,7 @@ from test_model import EVERYTHING, random_model
 def trained(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     train(data, folder, train__steps=40)
-    return folder, load_model(find_checkpoint(folder), open_session(data, folder).trainer.backend)
+    return folder, load_model(find_checkpoint(folder), open_session(data, folder, train__steps=40).trainer.backend)
 
 
 @pytest.mark.parametrize("prompt", [1, 7, 90])

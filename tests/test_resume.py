@@ -10,8 +10,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megatron_mome.errors import DivergedError
 from megatron_mome.settings.schema import CheckpointSettings, SettingsError
-from megatron_mome.training.errors import DivergedError
 from mome_checkpoints import store
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import _checksum
@@ -182,3 +182,36 @@ def test_repeated_skips_end_the_run_and_keep_its_good_checkpoint(data, tmp_path)
     assert "step 5 skipped" in output.getvalue()
     assert metrics(tmp_path)[4]["grad_norm"] is None
     assert RunFolder(tmp_path).steps() == [3, 4]
+
+
+def test_a_run_that_ends_diverged_is_an_error(data, tmp_path):
+    with pytest.raises(DivergedError, match="last step"):
+        train(data, tmp_path, optim__residual_lr=1e38, train__steps=4)
+
+
+def test_checkpoints_saved_for_good_outlast_a_change_of_retention(data, tmp_path):
+    train(data, tmp_path, run__stop_after=2, checkpoint__every=1, checkpoint__keep=0)
+    train(data, tmp_path, run__stop_after=5, checkpoint__every=1, checkpoint__keep_every=4)
+    train(data, tmp_path, run__stop_after=7, checkpoint__every=1, checkpoint__keep=1)
+    assert RunFolder(tmp_path).steps() == [1, 2, 4, 7]
+
+
+def test_slips_that_would_cost_a_runs_records_are_refused(data, copy):
+    before = metrics(copy)
+    with pytest.raises(SettingsError, match="9 are done"):
+        train(data, copy, train__steps=5)
+    with pytest.raises(SettingsError, match="is a checkpoint"):
+        train(data, copy / "checkpoints/step-9")
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(CheckpointError, match="would erase"):
+        train(data, copy, **SHORT)
+    assert metrics(copy) == before
+
+
+def test_an_edited_metrics_file_is_read_or_named(data, copy):
+    path = copy / "metrics.jsonl"
+    path.write_text("\n" + path.read_text())
+    assert train(data, copy, **SHORT)["loss"] > 0
+    path.write_text("a note\n" + path.read_text())
+    with pytest.raises(CheckpointError, match="Line 1 of"):
+        train(data, copy, **SHORT)

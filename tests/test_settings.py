@@ -79,6 +79,7 @@ def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, saved, message):
         ("--model.kv_heads 3", r"try one of \[1, 2\]"),
         ("--optim.warmup 0.7", "more than 1"),
         ("demo", "one recipe"),
+        ("--resume", "resume is not a setting"),
     ],
 )
 def test_a_bad_setting_is_refused_with_a_way_out(arguments, message):
@@ -121,7 +122,10 @@ def test_asking_for_apex_without_it_says_where_to_get_it():
 @pytest.mark.parametrize("name", built_in_recipes())
 def test_a_printed_recipe_reads_back(tmp_path, name):
     assert name in json.loads(mome("recipes", "--json").stdout)
-    assert load(tmp_path, mome("recipes", name).stdout) == settings_from([name])
+    deeper = ["--model.layers", "16"]
+    assert load(tmp_path, mome("recipes", name).stdout, *deeper) == settings_from(
+        [name, *deeper, "--run.dir=runs/mine"]
+    )
 
 
 @pytest.mark.parametrize(

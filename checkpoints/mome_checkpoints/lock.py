@@ -21,6 +21,11 @@ HEARTBEAT_SECONDS, DEAD_AFTER_SECONDS = 1.0, 15.0
 _RECORD_BYTES = 400  # fixed, so that a heartbeat needs no new space on a full disk
 
 
+def was_locked(folder: Path) -> bool:
+    """Whether a run of ours has ever started in this folder."""
+    return (folder / LOCK).is_file() and (folder / LOCK).stat().st_size == _RECORD_BYTES
+
+
 class RunLock:
     def __init__(self, folder: Path) -> None:
         self._path = folder / LOCK

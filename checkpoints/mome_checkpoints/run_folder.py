@@ -48,19 +48,31 @@ class RunFolder:
 
     def prune(self, settings: CheckpointSettings) -> None:
         for step in self.steps()[: -settings.keep]:
-            if not settings.keep_every or step % settings.keep_every:
+            if not _keeps_for_good(settings.keep, settings.keep_every, step) and not self._was_saved_for_good(step):
                 shutil.rmtree(self.complete(step).rename(self.partial(step)))
+
+    def _was_saved_for_good(self, step: int) -> bool:
+        """Leaving a retention setting out of a resuming command must not cost what it kept."""
+        try:
+            saved = Checkpoint.open(self.complete(step)).settings()
+        except CheckpointError:
+            return True  # it may not be ours
+        return _keeps_for_good(saved["checkpoint.keep"], saved["checkpoint.keep_every"], step)
 
     def _steps_named(self, pattern: re.Pattern[str]) -> list[int]:
         names = [path.name for path in self.checkpoints.iterdir()] if self.checkpoints.is_dir() else []
         return sorted(int(match[1]) for name in names if (match := pattern.fullmatch(name)))
 
 
+def _keeps_for_good(keep: int, keep_every: int, step: int) -> bool:
+    return keep == 0 or (keep_every > 0 and step % keep_every == 0)
+
+
 def find_checkpoint(path: Path) -> Checkpoint:
     """A checkpoint, or the newest one of a run."""
     if (path / MANIFEST).exists() or (path.is_dir() and _COMPLETE.fullmatch(path.name) and not RunFolder(path).steps()):
         return Checkpoint.open(path)
-    checkpoint = RunFolder(path).latest()
+    checkpoint = RunFolder(path).latest() or (RunFolder(path.parent).latest() if path.name == "checkpoints" else None)
     if checkpoint is None:
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise CheckpointError(f"{path} {problem}; give a run's folder, or one of its checkpoints/step-N.")

@@ -53,10 +53,10 @@ class _Encoded(NamedTuple):
 
 
 def prepare(
-    sources: Sequence[str | Path],
+    sources: Path | Sequence[str | Path],
     out: Path,
     *,
-    val: Sequence[str | Path] = (),
+    val: Path | Sequence[str | Path] = (),
     tokenizer: str | Path | None = None,
     vocab_size: int | None = None,
     seq_len: int = 2048,
@@ -73,6 +73,7 @@ def prepare(
     With `wait`, another writer of `out` is waited for instead of being an error.
     """
     out = Path(out).expanduser()
+    sources, val = ([given] if isinstance(given, str | Path) else given for given in (sources, val))
     workers = _usable_cores() if workers is None else workers
     if tokenizer is None and vocab_size is None:
         vocab_size = DEFAULT_VOCAB_SIZE

@@ -45,7 +45,8 @@ def find_files(sources: Sequence[str | Path], out: Path) -> tuple[list[SourceFil
             raise DataError(f"--out {out} holds the source {source}. Give a new or empty folder.")
         found, passed_over = _expand(source, out.resolve())
         if not found:
-            raise DataError(f"{source} holds no source files. {_SUPPORTED}.")
+            hint = f" To read files such as {passed_over[0].name}, name them or use a glob." if passed_over else ""
+            raise DataError(f"{source} holds no source files. {_SUPPORTED}.{hint}")
         files |= {file.path.resolve(): file for file in found}
         ignored += passed_over
     return list(files.values()), [path for path in ignored if path.resolve() not in files]

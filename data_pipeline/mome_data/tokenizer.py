@@ -57,7 +57,10 @@ class Tokenizer:
         try:
             return cls(Path(path).read_bytes().decode("utf-8-sig"), str(path))
         except (OSError, UnicodeDecodeError) as error:
-            raise DataError(f"Cannot read the tokenizer {path} ({error}). Give a UTF-8 tokenizer.json.") from error
+            raise DataError(
+                f"Cannot read the tokenizer {path} ({error}). "
+                "Give a UTF-8 tokenizer.json, a data set or a run's checkpoints/step-N."
+            ) from error
 
     @classmethod
     def find(cls, name_or_path: str | Path) -> "Tokenizer":

@@ -1,5 +1,8 @@
 """The `mome` command."""
 
+import signal
+import sys
+
 import typer
 
 from mome_launch.commands.bench_kernel import bench_kernel
@@ -9,7 +12,7 @@ from mome_launch.commands.generate import generate
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.recipes import recipes
 from mome_launch.commands.train import launch, train
-from mome_launch.failure import exit_with
+from mome_launch.failure import exit_with, under_torchrun
 
 # `--section.key VALUE` pairs pass through to the command.
 _WITH_SETTINGS = {"ignore_unknown_options": True}
@@ -20,6 +23,7 @@ def main() -> None:
         name="mome",
         help="Pretrain language models with large lookup memories. Start with `mome train demo`.",
         no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -38,5 +42,9 @@ def main() -> None:
     app.add_typer(bench, name="bench")
     try:
         app(prog_name="mome")
+    except SystemExit as leaving:
+        if leaving.code == 128 + signal.SIGINT and not under_torchrun():
+            print("Interrupted. The same command goes on from what was last saved.", file=sys.stderr)
+        raise
     except Exception as error:
         exit_with(error)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from megatron_mome.training.loop import StepResult
+from mome_checkpoints.errors import CheckpointError
 from mome_launch.session import Validation
 
 _TAGS = {
@@ -67,11 +68,15 @@ def _cut_after(path: Path, step: int) -> dict[str, Any]:
     size = 0
     with path.open("a+b") as file:
         file.seek(0)
-        for line in file:
+        for number, line in enumerate(file, 1):
             if last.get("step", 0) >= step or not line.endswith(b"\n"):
                 break
-            if (record := json.loads(line))["step"] > step:
-                break
+            try:
+                record = json.loads(line) if line.strip() else last
+                if record and record["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError) as error:
+                raise CheckpointError(f"Line {number} of {path} is not a step's record; remove it.") from error
             last, size = record, size + len(line)
         file.truncate(size)
     return last

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_mome.settings.build import build_settings, parse_values, suggestion
+from megatron_mome.settings.build import build_settings, check_key, parse_values, suggestion
 from megatron_mome.settings.schema import Settings, SettingsError
 
 _BUILT_IN = Path(__file__).parent / "recipes"
@@ -17,10 +17,15 @@ def built_in_recipes() -> dict[str, Path]:
 
 def settings_from(arguments: Sequence[str]) -> Settings:
     """From one RECIPE and any number of `--section.key VALUE`, in any order."""
+    return load_recipe(*one_recipe(arguments))
+
+
+def one_recipe(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     recipes, overrides = split_arguments(arguments)
     if len(recipes) != 1:
-        raise SettingsError(f"Expected one recipe and then --section.key VALUE pairs, but found the recipes {recipes}.")
-    return load_recipe(recipes[0], overrides)
+        found = ", ".join(recipes) or "none"
+        raise SettingsError(f"Name one recipe, such as tiny, and then --section.key VALUE pairs; found {found}.")
+    return recipes[0], overrides
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -31,17 +36,23 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
             recipes.append(word)
             continue
         key, equals, value = word[2:].partition("=")
+        key = key.replace("-", "_")
+        check_key(key)
         given = value if equals else next(words, None)
         if given is None or (not equals and given.startswith("--")):
             raise SettingsError(f"--{key} has no value; write --section.key VALUE.")
-        overrides[key.replace("-", "_")] = given
+        overrides[key] = given
     return recipes, parse_values(overrides)
 
 
 def load_recipe(recipe: str, overrides: dict[str, Any]) -> Settings:
-    path = _locate(recipe, Path())
-    values = _read(path, ()) | overrides
-    return build_settings(values | {"run.dir": values.get("run.dir") or f"runs/{path.stem}"})
+    values = given_values(recipe) | overrides
+    return build_settings(values | {"run.dir": values.get("run.dir") or f"runs/{Path(recipe).stem}"})
+
+
+def given_values(recipe: str) -> dict[str, Any]:
+    """What a recipe and those that it extends state, without defaults."""
+    return _read(_locate(recipe, Path()), ())
 
 
 def _locate(recipe: str, beside: Path) -> Path:

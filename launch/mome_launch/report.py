@@ -80,6 +80,8 @@ class RunReport(ExitStack):
             f"{str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
             + (", compiled" if backend.compile else "")
         )
+        if not session.dataset.val:
+            say("       it has no validation split, so there will be no bpb")
         if session.world.distributed:
             say(
                 f"layout {engine_name(settings, session.world.size)}, ZeRO {settings.parallel.zero}; "
@@ -93,7 +95,7 @@ class RunReport(ExitStack):
         if start.resumes:
             before = Settings().flat() | start.checkpoint.settings()
             for key, value in settings.flat().items():
-                if key.startswith(("train.", "optim.")) and value != before[key]:
+                if key.startswith(("train.", "optim.", "moe.balance", "checkpoint.", "eval.")) and value != before[key]:
                     say(f"{key} changes from {before[key]} to {value}")
             if trainer.steps_done >= last_step:
                 say(f"nothing to train: the run is at step {trainer.steps_done} and stops at {last_step}")

@@ -8,10 +8,10 @@ from datetime import timedelta
 from typing import Any, TextIO
 
 from megatron_mome.backend import Backend, choose_backend
+from megatron_mome.errors import DivergedError
 from megatron_mome.parallel.world import World, join_world
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.errors import DivergedError
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.lock import RunLock
 from mome_checkpoints.run_folder import RunFolder

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from megatron_mome.errors import DivergedError
 from megatron_mome.generation.decoder import Decoder
 from megatron_mome.generation.sampling import Sampling
 from megatron_mome.model.transformer import Transformer
@@ -15,8 +16,11 @@ def generate(model: Transformer, prompt: Sequence[int], sampling: Sampling, stop
     decoder = Decoder(model, len(prompt) + sampling.max_tokens)
     generator = torch.Generator(decoder.device).manual_seed(sampling.seed)
     tokens = torch.tensor(prompt, device=decoder.device)
-    for _ in range(sampling.max_tokens):
-        tokens = _choose(decoder.feed(tokens), sampling, generator)
+    for index in range(sampling.max_tokens):
+        logits = decoder.feed(tokens)
+        if index == 0 and not logits.isfinite().all():
+            raise DivergedError("The model's logits are not finite, so its run diverged. Use an earlier checkpoint.")
+        tokens = _choose(logits, sampling, generator)
         if (token := int(tokens)) == stop_id:
             return
         yield token

@@ -30,13 +30,17 @@ def divisors(number: int) -> list[int]:
     return [count for count in range(1, number + 1) if number % count == 0]
 
 
+def check_key(key: str) -> Field:
+    known = all_fields()
+    if key not in known:
+        hint = " Use `mome launch` for several processes." if key == "nproc" else suggestion(key, known)
+        raise SettingsError(f"{key} is not a setting.{hint} `mome recipes tiny` lists them all.")
+    return known[key]
+
+
 def parse_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Check each key and give each value its field's type."""
-    known = all_fields()
-    for key in values:
-        if key not in known:
-            raise SettingsError(f"{key} is not a setting.{suggestion(key, known)} `mome recipes tiny` lists them all.")
-    return {key: _parse(key, value, known[key]) for key, value in values.items()}
+    return {key: _parse(key, value, check_key(key)) for key, value in values.items()}
 
 
 def build_settings(values: Mapping[str, Any]) -> Settings:
@@ -72,7 +76,7 @@ def _parse(key: str, value: Any, field: Field) -> Any:
     choices = get_args(field.type) or ("true", "false")
     word = str(value).strip().lower()
     if word not in choices:
-        raise SettingsError(f"{key}={value!r} is not one of {', '.join(choices)}.{suggestion(word, choices)}")
+        raise SettingsError(f"{key}={value!r} is not one of {', '.join(choices)}.")
     return word == "true" if field.type is bool else word
 
 

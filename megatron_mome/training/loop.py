@@ -1,16 +1,19 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_mome.training.errors import DivergedError
+from megatron_mome.errors import DivergedError
 from megatron_mome.training.trainer import Trainer
 
 # Maps sample numbers to their token rows [n, seq + 1].
 Samples = Callable[[range], np.ndarray]
+
+_WAY_BACK = "Resume from an earlier checkpoint with lower rates or with optim.clip."
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,10 @@ def run_steps(
         if skips >= trainer.settings.optim.max_skips:
             raise DivergedError(
                 f"The gradient was not finite in steps {index + 2 - skips} to {index + 1} (optim.max_skips={skips}). "
-                "Resume from an earlier checkpoint with lower rates or with optim.clip."
+                + _WAY_BACK
             )
+        if index + 1 == trainer.settings.train.steps and not math.isfinite(loss):
+            raise DivergedError(f"The loss of the last step is not finite. {_WAY_BACK}")
         speed = batch.scored_tokens / (time.perf_counter() - started)
         preempted = stoppers > 0 and index + 1 < last_step
         yield StepResult(index + 1, loss, norm, trainer.schedule.multiplier(index), speed, skips > 0, preempted, loads)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from megatron_mome.settings.schema import SettingsError
 from mome_launch.commands.train import RecipeArguments
-from mome_launch.failure import LayoutError, end_with_launcher
+from mome_launch.failure import LayoutError, end_with_launcher, under_torchrun
 from mome_launch.output import JsonFlag, print_json
 from mome_launch.recipe_files import settings_from
 
@@ -23,6 +24,8 @@ def check(arguments: RecipeArguments, nproc: Ranks = None, as_json: JsonFlag = F
     settings = settings_from(arguments)
     from mome_launch.preflight import job_size, preflight
 
+    if not nproc and not under_torchrun():
+        raise SettingsError("mome check needs a layout to check: add --nproc N, or start it under torchrun.")
     folder, dataset = preflight(settings, nproc or job_size())
     if nproc:
         from mome_launch.torchrun import launch_ranks

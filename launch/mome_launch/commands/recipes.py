@@ -7,8 +7,9 @@ from typing import Annotated, get_args
 import typer
 
 from megatron_mome.settings.build import all_fields
+from megatron_mome.settings.schema import Settings
 from mome_launch.output import JsonFlag, print_json
-from mome_launch.recipe_files import built_in_recipes, settings_from
+from mome_launch.recipe_files import built_in_recipes, given_values, load_recipe, one_recipe
 
 
 def recipes(
@@ -17,14 +18,16 @@ def recipes(
 ) -> None:
     """List the built-in recipes, or print all settings of one as commented TOML."""
     if arguments:
-        values = settings_from(arguments).flat()
-        text = _as_toml(values)
+        recipe, overrides = one_recipe(arguments)
+        values = load_recipe(recipe, overrides).flat()
+        # As given, so that in an edited copy the folder and the sizes left at 0 are worked out anew.
+        text = _as_toml(Settings().flat() | given_values(recipe) | overrides)
     else:
         # A built-in recipe's first line describes it.
         values = {
             name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in built_in_recipes().items()
         }
-        text = "\n".join(f"{name:<18} {description}" for name, description in values.items())
+        text = "\n".join(f"{name:<24} {description}" for name, description in values.items())
     if as_json:
         print_json(values)
     else:

@@ -1,0 +1,2 @@
+class DivergedError(Exception):
+    """The model no longer gives finite numbers."""

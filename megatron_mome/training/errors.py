@@ -1,2 +1,0 @@
-class DivergedError(Exception):
-    """Too many steps in a row had a non-finite gradient."""
