@@ -44,7 +44,13 @@ def test_rates_warm_up_hold_and_fall():
 def test_steps_match_stock_adamw_and_the_definition_of_muon(data, tmp_path, clip, experts):
     """The same gradients go to both sides. Most table rows are idle in most steps."""
     session = open_session(
-        data, tmp_path, optim__clip=clip, moe__experts=experts, optim__warmdown=0, optim__table_decay=0.1
+        data,
+        tmp_path,
+        optim__clip=clip,
+        moe__experts=experts,
+        optim__warmdown=0,
+        optim__table_decay=0.1,
+        optim__matrix_decay=0.5,
     )
     trainer = session.trainer
     weights = {name: shard.tensor.double() for name, shard in trainer.weights().items() if "balance" not in name}
@@ -74,7 +80,7 @@ def test_steps_match_stock_adamw_and_the_definition_of_muon(data, tmp_path, clip
         for name, weight in weights.items():
             weight.grad = grads[name] * (clip / norm if clip else 1)
             if name in muon:
-                rule = 0.01, 0.85 + 0.1 * step / 300, 0.01 * (1 - step / 20)
+                rule = 0.01, 0.85 + 0.1 * step / 300, 0.5 * (1 - step / 20)
                 matrices = (tensor.view(-1, *weight.shape[-2:]) for tensor in (weight, weight.grad))
                 for matrix, grad, state in zip(*matrices, muon[name], strict=False):
                     matrix.copy_(reference.muon_step(matrix, grad, state, *rule))
