@@ -111,6 +111,13 @@ def test_a_rank_that_needs_over_30_seconds_to_stop_still_saves(data, tmp_path, s
     assert_preempted(job, tmp_path, 3)
 
 
+def test_a_check_has_nothing_to_save_and_ends_on_sigterm(data, tmp_path, start):
+    job = start("check", *arguments_for(data, tmp_path / "run"), "--nproc", 2)
+    wait_until(lambda: len(ranks_of(tmp_path / "run")) == 2, job)
+    job.terminate()
+    assert job.wait(60) == 128 + signal.SIGTERM
+
+
 def test_after_sigkill_at_any_moment_the_same_command_goes_on(data, tmp_path, start):
     changes = {"train__steps": 40, "checkpoint__every": 2, "checkpoint__keep": 1}
     folder = tmp_path / "killed"

@@ -30,16 +30,13 @@ def launch_ranks(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     logging.disable(logging.ERROR)  # torchrun's account of a failure would bury the cause
     with tempfile.TemporaryDirectory(prefix="mome-") as logs:
-        # torchrun would kill the ranks 30 s after a SIGTERM, so we take that signal, and a save has its time.
-        stop_file = Path(logs, "stop")
-        os.environ[STOP_FILE_VARIABLE] = str(stop_file)
-        on_stop_signal(stop_file.touch)
-        options = [
-            "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
-            f"--nproc-per-node={ranks}",
-            f"--log-dir={logs}",
-            "--local-addr=127.0.0.1",
-        ]
+        options = [f"--nproc-per-node={ranks}", f"--log-dir={logs}", "--local-addr=127.0.0.1"]
+        if arguments[0] == "train":
+            # torchrun would kill the ranks 30 s after a SIGTERM, so we take that signal, and a save has its time.
+            stop_file = Path(logs, "stop")
+            os.environ[STOP_FILE_VARIABLE] = str(stop_file)
+            on_stop_signal(stop_file.touch)
+            options.append("--signals-to-handle=SIGINT,SIGHUP,SIGQUIT")
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]
         try:
             # torchrun reads a `$` in an argument as the start of a macro.
