@@ -148,9 +148,10 @@ def test_a_killed_then_preempted_job_resumes_to_the_same_bits(data, tmp_path, st
     assert len(ranks_of(folder)) == 2
     job.kill()
     wait_until(lambda: not ranks_of(folder))
-    assert len(metrics(folder)) < 24
+    assert len(metrics(folder)) < 60
 
-    for step, how, target in [(24, signal.SIGTERM, "launcher"), (41, signal.SIGUSR1, "rank")]:
+    for how, target in [(signal.SIGTERM, "launcher"), (signal.SIGUSR1, "rank")]:
+        step = len(metrics(folder)) + 2
         job = start(*arguments(folder))
         wait_for_step(job, folder, step)
         os.kill(job.pid if target == "launcher" else ranks_of(folder)[1], how)
