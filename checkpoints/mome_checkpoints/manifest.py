@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 import xxhash
 
+from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
 
 FORMAT, VERSION = "megatron-mome checkpoint", 1
@@ -71,8 +72,8 @@ class Checkpoint:
         return path
 
     def settings(self) -> dict[str, Any]:
-        """The run's settings by `section.key`."""
-        return json.loads(self.verified(SETTINGS).read_bytes())
+        """The run's settings by `section.key`. A key that is newer than the checkpoint had its default there."""
+        return Settings().flat() | json.loads(self.verified(SETTINGS).read_bytes())
 
 
 def file_checksum(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Turn text files into a data set: set validation documents aside, get a tokenizer, encode and pack."""
 
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mome_data.bpe import MIN_VOCAB_SIZE, train_bpe
+from mome_data.cores import usable_cores
 from mome_data.dataset import Dataset
 from mome_data.documents import Block, Position, read_blocks
 from mome_data.errors import DataError
@@ -74,7 +74,7 @@ def prepare(
     """
     out = Path(out).expanduser()
     sources, val = ([given] if isinstance(given, str | Path) else given for given in (sources, val))
-    workers = _usable_cores() if workers is None else workers
+    workers = usable_cores() if workers is None else workers
     if tokenizer is None and vocab_size is None:
         vocab_size = DEFAULT_VOCAB_SIZE
     _check_settings(vocab_size, seq_len, workers)
@@ -264,7 +264,3 @@ def _load_tokenizer(name_or_path: str | Path, vocab_size: int | None) -> Tokeniz
             "Leave out one of the two options."
         )
     return tokenizer
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -110,9 +110,8 @@ def _shape_keys(settings: Settings) -> list[str]:
 
 
 def _changes(saved: dict[str, Any], settings: Settings, keys: list[str]) -> list[str]:
-    # A key that is newer than the checkpoint had its default there.
-    before, now = Settings().flat() | saved, settings.flat()
-    return [f"{key} is {now[key]!r} but was {before[key]!r}" for key in keys if now[key] != before[key]]
+    now = settings.flat()
+    return [f"{key} is {now[key]!r} but was {saved[key]!r}" for key in keys if now[key] != saved[key]]
 
 
 def _tokenizer_change(checkpoint: Checkpoint, dataset: Dataset) -> list[str]:

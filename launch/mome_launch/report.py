@@ -1,14 +1,13 @@
 """What rank 0 tells the user and writes down while a run trains."""
 
-import json
 from contextlib import ExitStack
 from typing import Any, TextIO
 
 from megatron_mome.model.size import count_parameters, flops_per_token
 from megatron_mome.settings.layout import engine_name
-from megatron_mome.settings.schema import Settings
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.run_folder import RunFolder
+from mome_data.files import write_json
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.metrics import Metrics
 from mome_launch.preflight import METRICS, STATUS, Start
@@ -58,9 +57,7 @@ class RunReport(ExitStack):
 
     def _set_status(self, state: str) -> None:
         """For scripts around torchrun, which does not pass on its workers' exit status."""
-        draft = self._run.path / f"{STATUS}.partial"
-        draft.write_text(json.dumps({"state": state, "step": self._session.trainer.steps_done}))
-        draft.replace(self._run.path / STATUS)
+        write_json(self._run.path / STATUS, {"state": state, "step": self._session.trainer.steps_done})
 
     def _introduce(self, start: Start, last_step: int) -> None:
         session, say = self._session, self._progress.say
@@ -93,7 +90,7 @@ class RunReport(ExitStack):
             return
         say(f"{'resuming' if start.resumes else 'starting from the weights of'} {start.checkpoint.folder}")
         if start.resumes:
-            before = Settings().flat() | start.checkpoint.settings()
+            before = start.checkpoint.settings()
             for key, value in settings.flat().items():
                 if key.startswith(("train.", "optim.", "moe.balance", "checkpoint.", "eval.")) and value != before[key]:
                     say(f"{key} changes from {before[key]} to {value}")

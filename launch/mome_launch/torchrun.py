@@ -12,6 +12,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
+from mome_data.cores import usable_cores
 from mome_launch.failure import USER_ERRORS
 from mome_launch.preemption import PREEMPTED, STOP_FILE_VARIABLE, on_stop_signal
 
@@ -24,8 +25,7 @@ _HINTS: dict[int, str] = {
 def launch_ranks(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
     """Run `mome ARGUMENTS` under torchrun, and return the exit status."""
     arguments = [*arguments, "--json"] if as_json else arguments
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
     # One machine needs no other interface, and its host name may not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     logging.disable(logging.ERROR)  # torchrun's account of a failure would bury the cause

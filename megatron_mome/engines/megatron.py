@@ -12,7 +12,7 @@ from megatron_mome.engines.megatron_shim import on_device, quiet
 from megatron_mome.engines.single import Engine, assign_owners
 from megatron_mome.engines.stage import Feed, MicroBatch
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.init import role
+from megatron_mome.model.feed_forward import is_routed_experts
 from megatron_mome.model.ops import Ops
 from megatron_mome.optim.dense import Owned
 from megatron_mome.parallel.layout import Layout
@@ -107,7 +107,7 @@ class MegatronEngine(Engine):
         return ops._replace(dispatch=ExpertExchange(self.config, self.backend)) if self.layout.expert_size > 1 else ops
 
     def _take_ownership(self) -> list[Owned]:
-        spread = {name for name in self.parameters if self.layout.expert_size > 1 and _is_experts(name)}
+        spread = {name for name in self.parameters if self.layout.expert_size > 1 and is_routed_experts(name)}
         for name in spread:
             self.parameters[name].allreduce = False  # type: ignore[attr-defined]  # else different experts are summed
         owners = self._share_out(self.parameters.keys() - spread, parallel_state.get_data_parallel_group())
@@ -157,7 +157,3 @@ class MegatronEngine(Engine):
 
     def _grad_of(self, name: str) -> Tensor:
         return self.parameters[name].main_grad  # type: ignore[attr-defined]
-
-
-def _is_experts(name: str) -> bool:
-    return role(name) in ("expert_up", "expert_down")

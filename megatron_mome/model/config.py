@@ -38,9 +38,8 @@ class ModelConfig:
         return self.padded_vocab * max(1, self.bigram_factor), self.slots, self.head_dim
 
     @property
-    def table_names(self) -> dict[int, str]:
-        """The parameter name of the table that each memory layer reads."""
-        return {
-            layer: "table" if self.bigram_factor else f"blocks.{layer}.attention.memory.table"
-            for layer in self.memory_layers
-        }
+    def table_layers(self) -> dict[str, range]:
+        """By a table's parameter name, the layers that read it."""
+        if self.bigram_factor and self.memory_layers:
+            return {"table": self.memory_layers}
+        return {f"blocks.{layer}.attention.memory.table": range(layer, layer + 1) for layer in self.memory_layers}

@@ -8,9 +8,15 @@ from torch import Tensor, nn
 
 from .config import ModelConfig
 from .dispatch import choice_map
+from .init import role
 from .memory import weight
 from .ops import Ops
 from .read import best_indices
+
+
+def is_routed_experts(name: str) -> bool:
+    """Whether a parameter stacks one matrix for each routed expert."""
+    return role(name) in ("expert_up", "expert_down")
 
 
 class FeedForward(nn.Module):

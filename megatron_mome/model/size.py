@@ -5,11 +5,12 @@ import math
 import torch
 
 from .config import ModelConfig
+from .feed_forward import is_routed_experts
 from .transformer import Transformer
 
 
 def count_parameters(config: ModelConfig) -> int:
-    tables = len(set(config.table_names.values())) * math.prod(config.table_shape)
+    tables = len(config.table_layers) * math.prod(config.table_shape)
     return tables + sum(_sizes(config).values())
 
 
@@ -25,7 +26,7 @@ def head_flops(config: ModelConfig) -> int:
 def block_flops(config: ModelConfig) -> int:
     """Of all blocks together. Only the experts that a token uses count."""
     multiplied = sum(
-        size // config.experts * config.experts_per_token if name.endswith(("expert_up", "expert_down")) else size
+        size // config.experts * config.experts_per_token if is_routed_experts(name) else size
         for name, size in _sizes(config).items()
         if name.startswith("blocks.") and not name.endswith("_scale")
     )

@@ -78,14 +78,17 @@ class Transformer(nn.Module):
 
     def add_tables(self) -> None:
         """Hold whole tables, so that `forward` needs no lookups."""
-        for name in dict.fromkeys(self.config.table_names.values()):
+        for name in self.config.table_layers:
             table = nn.Parameter(self.output_matrix.new_empty(self.config.table_shape))
             self.get_submodule(name.rpartition(".")[0]).register_parameter("table", table)
 
     def lookups(self, rows: Tensor) -> dict[int, Lookup]:
         """Reads of the tables from `add_tables`."""
-        names = self.config.table_names
-        return {layer: Lookup(self.get_parameter(name), rows.flatten()) for layer, name in names.items()}
+        return {
+            layer: Lookup(self.get_parameter(name), rows.flatten())
+            for name, layers in self.config.table_layers.items()
+            for layer in layers
+        }
 
     def compute_in(self, dtype: torch.dtype) -> None:
         """Cast the matrices. Scales and biases stay fp32: they cost nothing, and bf16 is coarse near 1."""

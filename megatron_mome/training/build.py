@@ -43,11 +43,9 @@ def build_engine(settings: Settings, config: ModelConfig, layout: Layout, backen
 
 def build_tables(settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> dict[str, ShardedTable]:
     """By name. Every rank holds a share of every table, whichever stages read it."""
-    stages: dict[str, set[int]] = {}
-    for layer, name in config.table_names.items():
-        stages.setdefault(name, set()).add(layout.stage_of(layer))
     arguments = {
-        name: (config.table_shape, tuple(sorted(readers)), layout, backend) for name, readers in stages.items()
+        name: (config.table_shape, tuple(sorted({layout.stage_of(layer) for layer in layers})), layout, backend)
+        for name, layers in config.table_layers.items()
     }
     if settings.memory.fetch == "slots":
         return {name: SlotFetchedTable(*given, config.top_k) for name, given in arguments.items()}

@@ -110,10 +110,11 @@ class Trainer:
             table.fetch(batch.plan, with_grad=loads is not None)
 
         def feed(layers: range) -> Iterator[MicroBatch]:
-            readers: dict[str, list[int]] = {}
-            for layer, name in self.config.table_names.items():
-                if layer in layers:
-                    readers.setdefault(name, []).append(layer)
+            readers = {
+                name: here
+                for name, everywhere in self.config.table_layers.items()
+                if (here := [layer for layer in everywhere if layer in layers])
+            }
             for index, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True)):
                 lookups: dict[int, Lookup] = {}
                 for name, group in readers.items():

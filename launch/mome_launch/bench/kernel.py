@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mome_data.cores import usable_cores
 from mome_launch.bench.kernel_cases import SHAPES, TRAINING_TOKENS, Case
 from mome_launch.bench.kernel_read import ReadBench
 from mome_launch.bench.timing import copy_bandwidth, time_calls
@@ -57,7 +58,7 @@ def time_kernels(
 
 def _compile_ahead(cases: Sequence[Case], make_bench: Callable[[Case], ReadBench]) -> None:
     """Fill the compilers' caches on all cores: compiling takes far longer than timing."""
-    workers = min(len(cases), len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+    workers = min(len(cases), usable_cores(), torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
     if workers > 1:
         _progress(f"compiling {len(cases)} cases in {workers} processes")
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
