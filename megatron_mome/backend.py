@@ -12,7 +12,8 @@ from megatron_mome.model.loss import CrossEntropy, capped_cross_entropy
 from megatron_mome.model.ops import PLAIN_OPS, Ops, feed_forward
 from megatron_mome.model.read import best_indices
 from megatron_mome.optim.adamw import table_update
-from megatron_mome.settings.schema import Settings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
 
 # With fewer tokens, the fused feed-forward has too few tiles to fill a GPU.
 _FUSED_TOKENS = 2048

@@ -11,7 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_mome.errors import DivergedError
-from megatron_mome.settings.schema import CheckpointSettings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import CheckpointSettings
 from mome_checkpoints import store
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import _checksum

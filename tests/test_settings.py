@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
-from megatron_mome.settings.schema import SettingsError
 from mome_launch.recipe_files import built_in_recipes, settings_from
 from runs import mome
 

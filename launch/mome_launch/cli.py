@@ -9,9 +9,10 @@ from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
 from mome_launch.commands.check import check
 from mome_launch.commands.generate import generate
+from mome_launch.commands.launch import launch
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.recipes import recipes
-from mome_launch.commands.train import launch, train
+from mome_launch.commands.train import train
 from mome_launch.failure import exit_with, under_torchrun
 
 # `--section.key VALUE` pairs pass through to the command.

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from megatron_mome.errors import DivergedError
-from megatron_mome.settings.schema import SettingsError
+from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.errors import CheckpointError
 from mome_data.errors import DataError
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
-from megatron_mome.settings.schema import PYTHON_TEXT, Settings, SettingsError
+from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.lock import LOCK, was_locked
 from mome_checkpoints.manifest import MANIFEST, Checkpoint
 from mome_checkpoints.run_folder import RunFolder, find_checkpoint
 from mome_data.dataset import Dataset
+from mome_launch.run_data import open_data
 
 METRICS, STATUS = "metrics.jsonl", "status.json"
-_PYTHON_TEXT_SIZE = {"vocab_size": 2048, "seq_len": 128, "max_bytes": 5_000_000}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
         raise SettingsError(f"run.dir={run.path} is a checkpoint; give its run's folder, or use run.init_from.")
     if not run.steps():
         _refuse_to_overwrite(run)
-    return run, _open_data(settings.data.path, run)
+    return run, open_data(settings, run)
 
 
 def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
@@ -85,19 +86,6 @@ def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoi
             f"Cannot resume {run.path}: {'; '.join(changes)}. Change that back, or set another run.dir for a new run; "
             f"run.init_from {weights}."
         )
-
-
-def _open_data(path: str, run: RunFolder) -> Dataset:
-    if not path:
-        raise SettingsError(
-            f"data.path is not set. Add --data.path with a folder from `mome prepare`, or with {PYTHON_TEXT}."
-        )
-    if path != PYTHON_TEXT:
-        return Dataset(Path(path).expanduser())
-    from mome_data.python_text import prepare_python_text
-
-    prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
-    return Dataset(run.path / "data")
 
 
 def _shape_keys(settings: Settings) -> list[str]:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from megatron_mome.settings.build import build_settings, check_key, parse_values, suggestion
-from megatron_mome.settings.schema import Settings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+    return {path.stem: path for path in sorted(_BUILT_IN.rglob("*.toml"))}
 
 
 def settings_from(arguments: Sequence[str]) -> Settings:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields, replace
 from typing import Any, get_args
 
-from megatron_mome.settings.schema import Settings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
 
 
 def all_fields() -> dict[str, Field]:

@@ -3,7 +3,8 @@
 import importlib.util
 
 from megatron_mome.settings.build import divisors
-from megatron_mome.settings.schema import Settings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
 
 
 def engine_name(settings: Settings, ranks: int) -> str:

@@ -1,18 +1,10 @@
 """Every setting of a run, with its default, meaning and range. Defaults are the paper's."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-PYTHON_TEXT = "builtin:python"
-
-
-class SettingsError(Exception):
-    """A setting cannot be used. The message names the key, the value and a way out."""
-
-
-def setting(default: Any, meaning: str, least: float = 0, most: float | None = None) -> Any:
-    """A field. `least` and `most` bound a number."""
-    return field(default=default, metadata={"meaning": meaning, "least": least, "most": most})
+from megatron_mome.settings.data import DataSettings
+from megatron_mome.settings.fields import setting
 
 
 @dataclass(frozen=True)
@@ -24,11 +16,6 @@ class RunSettings:
     timeout: float = setting(1800.0, "Seconds within which a stalled rank ends the job", least=1, most=10**7)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one")
     sample_prompt: str = setting("", "If set, a finished run prints its continuation of this text")
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    path: str = setting("", f"A folder from `mome prepare`, or {PYTHON_TEXT} for this Python's own text")
 
 
 @dataclass(frozen=True)

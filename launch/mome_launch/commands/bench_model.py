@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from megatron_mome.settings.schema import Settings, SettingsError
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
 from mome_launch.commands.check import Ranks
 from mome_launch.failure import end_with_launcher
 from mome_launch.output import JsonFlag, print_json

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_mome.settings.schema import SettingsError
+from megatron_mome.settings.fields import SettingsError
 from mome_launch.commands.train import RecipeArguments
 from mome_launch.failure import LayoutError, end_with_launcher, under_torchrun
 from mome_launch.output import JsonFlag, print_json

@@ -1,4 +1,4 @@
-"""`mome train` and `mome launch`."""
+"""`mome train`."""
 
 import shlex
 import sys
@@ -41,21 +41,6 @@ def train(arguments: RecipeArguments, as_json: JsonFlag = False) -> None:
             _print_ending(summary, settings)
     if state == "preempted":
         raise typer.Exit(PREEMPTED)
-
-
-def launch(
-    arguments: RecipeArguments,
-    nproc: Annotated[int, typer.Option(min=1, help="Processes: one for each GPU, or any number on CPUs.")],
-    as_json: JsonFlag = False,
-) -> None:
-    """Train on several processes of this machine, under torchrun."""
-    settings = settings_from(arguments)
-    from mome_launch.preflight import find_start, preflight
-
-    find_start(settings, *preflight(settings, nproc))
-    from mome_launch.torchrun import launch_ranks
-
-    raise typer.Exit(launch_ranks(["train", *arguments], nproc, as_json))
 
 
 def _sample(settings: Settings, run: str) -> str:
