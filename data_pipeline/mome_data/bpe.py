@@ -49,20 +49,30 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     pieces = (piece for text in texts for piece in _cut_long_runs(text))
     trainer.train_from_iterator(pieces, vocab_size - len(SPECIAL_TOKENS), buffer_size=256, pattern=SPLIT_PATTERN)
     ranks = {bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}
+    return tokenizer_json(ranks, {name: len(ranks) + offset for offset, name in enumerate(SPECIAL_TOKENS)})
+
+
+def tokenizer_json(ranks: Mapping[bytes, int], specials: Mapping[str, int]) -> str:
+    """The `tokenizer.json` that encodes as tiktoken does with these ranks and SPLIT_PATTERN."""
+    ranks = dict(sorted(ranks.items(), key=lambda item: item[1]))
+    merges = [last_merge(token, ranks) for token in ranks if len(token) > 1]
+    model: dict[str, Any] = {
+        "type": "BPE",
+        "vocab": {spell(token): rank for token, rank in ranks.items()},
+        "merges": [list(map(spell, parts)) for parts in merges if len(parts) == 2],
+    }
+    if len(model["merges"]) < len(merges):
+        model["ignore_merges"] = True  # tiktoken also finds a whole word that no merge leads to.
     spec = {
         "version": "1.0",
         "truncation": None,
         "padding": None,
-        "added_tokens": [special_token(name, len(ranks) + offset) for offset, name in enumerate(SPECIAL_TOKENS)],
+        "added_tokens": [special_token(name, specials[name]) for name in sorted(specials, key=specials.__getitem__)],
         "normalizer": None,
         "pre_tokenizer": PRE_TOKENIZER,
-        "post_processor": _leading_bos(len(ranks)),
+        "post_processor": _leading_bos(specials[BOS]) if BOS in specials else None,
         "decoder": _BYTE_LEVEL,
-        "model": {
-            "type": "BPE",
-            "vocab": {spell(token): rank for token, rank in ranks.items()},
-            "merges": [list(map(spell, last_merge(token, ranks))) for token in ranks if len(token) > 1],
-        },
+        "model": model,
     }
     return json.dumps(spec, ensure_ascii=False)
 

@@ -14,6 +14,7 @@ from mome_data.encoders import Encoder, encodable_pieces, fastest_encoder, token
 from mome_data.errors import DataError
 from mome_data.files import fingerprint
 from mome_data.manifest import TOKENIZER_NAME
+from mome_data.tiktoken_pickle import PICKLE_NAME, convert_pickle
 
 # In order of preference. Models without a start token, such as GPT-2 and Qwen, put their end token between documents.
 _BOS_NAMES = (
@@ -54,20 +55,26 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
+        path = Path(path)
         try:
-            return cls(Path(path).read_bytes().decode("utf-8-sig"), str(path))
+            content = path.read_bytes()
+            text = convert_pickle(content, str(path)) if path.suffix == ".pkl" else content.decode("utf-8-sig")
+            return cls(text, str(path))
         except (OSError, UnicodeDecodeError) as error:
             raise DataError(
                 f"Cannot read the tokenizer {path} ({error}). "
-                "Give a UTF-8 tokenizer.json, a data set or a run's checkpoints/step-N."
+                "Give a UTF-8 tokenizer.json, a tokenizer.pkl, or a folder that holds one, such as a data set."
             ) from error
 
     @classmethod
     def find(cls, name_or_path: str | Path) -> "Tokenizer":
-        """Load a `tokenizer.json`, the one in a folder, or that of a model on the Hugging Face Hub."""
+        """Load a `tokenizer.json` or `.pkl`, the one in a folder, or that of a model on the Hugging Face Hub."""
         path = Path(name_or_path).expanduser()
-        if path.exists() or path.is_absolute() or path.suffix == ".json":
-            return cls.load(path / TOKENIZER_NAME if path.is_dir() else path)
+        if path.is_dir():
+            files = [path / TOKENIZER_NAME, path / PICKLE_NAME]
+            return cls.load(next(filter(Path.exists, files), files[0]))
+        if path.exists() or path.is_absolute() or path.suffix in (".json", ".pkl"):
+            return cls.load(path)
         from huggingface_hub import hf_hub_download  # Slow to import, and needed only here.
 
         try:

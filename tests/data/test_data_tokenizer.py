@@ -1,11 +1,14 @@
 import json
+import os
+import pickle
 
 import pytest
+import tiktoken
 from corpora import make_documents
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from mome_data.bpe import SPECIAL_TOKENS, spell, train_bpe
+from mome_data.bpe import SPECIAL_TOKENS, SPLIT_PATTERN, spell, train_bpe
 from mome_data.encoders import tiktoken_encoding
 from mome_data.errors import DataError
 from mome_data.tokenizer import Tokenizer
@@ -119,3 +122,39 @@ def test_a_foreign_tokenizer_gains_a_bos_and_neither_normalises_nor_truncates(sp
     assert (tokenizer.bos_id, tokenizer.vocab_size) == (691, 692)
     assert tokenizer.decode(tokenizer.encode("e\u0301 is not é")) == "e\u0301 is not é"
     assert Tokenizer(tokenizer.json).fingerprint == tokenizer.fingerprint
+
+
+def pickled(tokenizer, folder, pattern=SPLIT_PATTERN, extra=()):
+    """As nanochat saves a tokenizer. `extra` are tokens that no merge leads to."""
+    tokens = [*map(tokenizer.token_bytes, range(tokenizer.bos_id)), *extra]
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    specials = {name: len(ranks) + offset for offset, name in enumerate(SPECIAL_TOKENS)}
+    encoding = tiktoken.Encoding("rustbpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
+    (folder / "tokenizer.pkl").write_bytes(pickle.dumps(encoding))
+    return encoding
+
+
+def test_a_pickled_encoding_becomes_the_same_tokenizer(tokenizer, tmp_path):
+    pickled(tokenizer, tmp_path)
+    assert Tokenizer.find(tmp_path).json == Tokenizer.find(tmp_path / "tokenizer.pkl").json == tokenizer.json
+
+    encoding = pickled(tokenizer, tmp_path, extra=[b" XYZW"])
+    text = " ".join([*make_documents(20, seed=3), "XYZW XYZWX"])
+    assert Tokenizer.find(tmp_path).encode(text) == encoding.encode_ordinary(text)
+    assert tokenizer.bos_id in encoding.encode_ordinary(text)
+
+    pickled(tokenizer, tmp_path, pattern=r"\S+|\s+")
+    with pytest.raises(DataError, match="another pattern"):
+        Tokenizer.find(tmp_path)
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for content in (pickle.dumps(MakesFolder()), pickle.dumps({"a": 1}), b"version https://git-lfs", b""):
+        (tmp_path / "tokenizer.pkl").write_bytes(content)
+        with pytest.raises(DataError, match="not a pickled tiktoken encoding"):
+            Tokenizer.find(tmp_path)
+    assert not (tmp_path / "ran").exists()
