@@ -243,4 +243,4 @@ def test_a_recorded_error_is_blamed_rather_than_the_ranks_that_it_left_blocked(t
     }
     (tmp_path / "error.json").write_text(json.dumps({"message": record}))
     failures = [ProcessFailure(0, 1, -signal.SIGKILL, ""), ProcessFailure(1, 2, 1, str(tmp_path / "error.json"))]
-    assert _cause(failures) == "error on rank 1: RuntimeError: the cause"
+    assert _cause(dict(enumerate(failures))).text == "error on rank 1: RuntimeError: the cause"

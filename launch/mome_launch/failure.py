@@ -19,6 +19,9 @@ from mome_data.errors import DataError
 if TYPE_CHECKING:
     from megatron_mome.parallel.world import World
 
+# Names the folder in which each rank of a batch job keeps a log of its own.
+LOGS_VARIABLE = "MOME_LOGS"
+
 
 class LayoutError(Exception):
     """A layout does not give the numbers of one process."""
@@ -45,6 +48,8 @@ def exit_with(error: Exception) -> NoReturn:
         from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
         get_error_handler().record_exception(error)
+        if os.environ.get(LOGS_VARIABLE):
+            traceback.print_exc()
         # torchrun blames the earliest record, in whole seconds. The other ranks fail only once this one is gone.
         time.sleep(1)
     elif isinstance(error, USER_ERRORS):

@@ -19,6 +19,8 @@ def on_stop_signal(action: Callable[[], object]) -> None:
 
 def listen_for_stop() -> Callable[[], bool]:
     """Returns a function that tells whether this rank has been asked to stop."""
-    signalled, file = threading.Event(), os.environ.get(STOP_FILE_VARIABLE)
+    # One rank of each machine looks, since the file may be on a cluster's file system.
+    file = os.environ.get(STOP_FILE_VARIABLE) if os.environ.get("LOCAL_RANK", "0") == "0" else None
+    signalled = threading.Event()
     on_stop_signal(signalled.set)
     return lambda: signalled.is_set() or bool(file and Path(file).exists())

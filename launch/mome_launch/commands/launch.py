@@ -1,24 +1,137 @@
 """`mome launch`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.layout import check_layout
+from mome_launch.commands.prepare import prepare
 from mome_launch.commands.train import RecipeArguments
-from mome_launch.output import JsonFlag
-from mome_launch.recipe_files import settings_from
+from mome_launch.output import JsonFlag, print_json
+from mome_launch.recipe_files import one_recipe, settings_from
+from mome_launch.slurm import scripts, submit
+from mome_launch.slurm.request import Request
+from mome_launch.slurm.sweep import runs_of
+
+_GPUS_PER_NODE = 8
+_WITHOUT_SLURM = {"arguments", "nproc", "as_json"}
+_NOT_FOR_PREPARE = {"nproc", "nodes", "gpu", "sweep"}
+
+
+def _option(metavar: str, meaning: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, **more)
 
 
 def launch(
+    context: typer.Context,
     arguments: RecipeArguments,
-    nproc: Annotated[int, typer.Option(min=1, help="Processes: one for each GPU, or any number on CPUs.")],
+    nproc: Annotated[
+        int | None, _option("N", "Processes on each machine: one for each GPU. With --slurm, 8 by default.", min=1)
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit a batch job. The options below need it.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script and submit nothing.")] = False,
+    nodes: Annotated[int, _option("N", "Machines.", min=1)] = 1,
+    gpu: Annotated[str | None, _option("TYPE", "The GPUs' type, by the cluster's name for it.")] = None,
+    cpus: Annotated[int | None, _option("N", "Cores of a node; by default 8 a GPU, or 16 a part.", min=1)] = None,
+    partition: Annotated[str | None, _option("NAME", "The queue.")] = None,
+    account: Annotated[str | None, _option("NAME", "Whom the job is charged to.")] = None,
+    time: Annotated[str | None, _option("HH:MM:SS", "The limit of one attempt; the job is then requeued.")] = None,
+    save_seconds: Annotated[int, _option("S", "Save this long before the time limit.", min=1, max=65535)] = 300,
+    retries: Annotated[int, _option("N", "Requeues after failures with no new checkpoint between.", min=0)] = 2,
+    name: Annotated[str | None, _option("TEXT", "The job's name; by default the recipe's.")] = None,
+    after: Annotated[int | None, _option("JOB", "Wait for this job, which may make the data.", min=1)] = None,
+    sweep: Annotated[list[str] | None, _option("KEY=A,B", "One run for each value; may be repeated.")] = None,
+    directive: Annotated[list[str] | None, _option("KEY[=VALUE]", "Another sbatch option; may be repeated.")] = None,
+    setup: Annotated[list[str] | None, _option("LINE", "Shell code that the job runs first; may be repeated.")] = None,
+    container: Annotated[str | None, _option("WORDS", "Put between srun and Python: apptainer exec --nv IMAGE")] = None,
+    python: Annotated[str | None, _option("PATH", "By default this Python, or a container's python3.")] = None,
+    parts: Annotated[int | None, _option("N", "For `prepare ...` in RECIPE's place: its array's size.", min=1)] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train on several processes of this machine, under torchrun."""
+    """Train on several processes: on this machine under torchrun, or with --slurm on a cluster."""
+    given = {key for key in context.params if getattr(context.get_parameter_source(key), "name", "") == "COMMANDLINE"}
+    if not slurm:
+        _refuse(given - _WITHOUT_SLURM, "needs --slurm")
+        raise typer.Exit(_launch_here(arguments, nproc, as_json))
+    extras = directive or (), setup or (), container, python
+    request = Request(partition, account, time, name, cpus, after, save_seconds, retries, *extras)
+    if arguments[0] == "prepare":
+        _refuse(given & _NOT_FOR_PREPARE, "is for training, not for prepare")
+        result = _queue_prepare(request, arguments[1:], parts or 1, dry_run)
+    else:
+        _refuse(given & {"parts"}, "is for `mome launch --slurm --parts N prepare ...`")
+        result = _queue_training(request, arguments, sweep or (), nodes, nproc or _GPUS_PER_NODE, gpu, dry_run)
+    if as_json:
+        print_json(result)
+    else:
+        print("\n".join(result["scripts"]) if dry_run else _describe(result), end="")
+
+
+def _refuse(options: set[str], reason: str) -> None:
+    if options:
+        raise SettingsError(f"--{min(options).replace('_', '-')} {reason}.")
+
+
+def _launch_here(arguments: Sequence[str], ranks: int | None, as_json: bool) -> int:
     settings = settings_from(arguments)
+    if not ranks:
+        raise SettingsError("mome launch needs --nproc N for this machine, or --slurm --nodes N for a cluster.")
     from mome_launch.preflight import find_start, preflight
 
-    find_start(settings, *preflight(settings, nproc))
+    find_start(settings, *preflight(settings, ranks))
     from mome_launch.torchrun import launch_ranks
 
-    raise typer.Exit(launch_ranks(["train", *arguments], nproc, as_json))
+    return launch_ranks(["train", *arguments], ranks, as_json)
+
+
+def _queue_training(
+    request: Request,
+    arguments: Sequence[str],
+    sweeps: Sequence[str],
+    nodes: int,
+    ranks: int,
+    gpu: str | None,
+    dry_run: bool,
+) -> dict[str, Any]:
+    runs = runs_of(arguments, sweeps)
+    for run in runs:
+        check_layout(run.settings, nodes * ranks)
+    name = Path(one_recipe(arguments)[0]).stem
+    script = scripts.training_script(request, arguments, runs, name, nodes, ranks, gpu)
+    result = {"job": None, "runs": [str(run.folder) for run in runs], "scripts": [script]}
+    if dry_run:
+        return result
+    from mome_launch.preflight import find_start, preflight
+
+    for run in runs:
+        # The job that this one waits for may be making its data or its first weights.
+        if not (request.after and run.settings.data.path):
+            find_start(run.settings, *preflight(run.settings, nodes * ranks))
+    return result | {"job": submit.submit_training(script, runs)}
+
+
+def _queue_prepare(request: Request, arguments: Sequence[str], parts: int, dry_run: bool) -> dict[str, Any]:
+    _refuse({word[2:].partition("=")[0] for word in arguments} & {"part", "merge"}, "is for the job to set")
+    parser = typer.Typer(add_completion=False, rich_markup_mode=None)
+    parser.command(context_settings={"ignore_unknown_options": True})(prepare)
+    typer.main.get_command(parser).make_context("mome prepare", list(arguments))
+    texts = [scripts.parts_script(request, arguments, parts), scripts.merge_script(request, arguments, parts)]
+    array, merge = (None, None) if dry_run else submit.submit_with_merge(*texts)
+    return {"job": merge, "parts_job": array, "scripts": texts}
+
+
+def _describe(result: dict[str, Any]) -> str:
+    job = result["job"]
+    if "parts_job" in result:
+        return (
+            f"Submitted job {result['parts_job']} for the parts, and job {job}, which merges them.\n"
+            f"To train once the data is ready, add --after {job} to `mome launch RECIPE --slurm`.\n"
+        )
+    output = f"slurm-{job}.out" if len(result["runs"]) == 1 else f"slurm-{job}_*.out"
+    folders = "".join(f"  {folder}\n" for folder in result["runs"])
+    return (
+        f"Submitted job {job}, which trains\n{folders}Watch it with `tail -F {output}`; end it with `scancel {job}`.\n"
+    )

@@ -1,0 +1,1 @@
+"""Batch jobs: their scripts, their submission, and what each node runs."""

@@ -1,0 +1,48 @@
+"""Checks a job as far as a login node can, and hands it to sbatch."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_mome.settings.fields import SettingsError
+from mome_launch.slurm.sweep import Run
+
+LOGS = "logs"
+
+
+def submit(script: str, *options: str) -> int:
+    """Returns the job's id."""
+    # With several clusters, the answer is ID;CLUSTER.
+    return int(_call("sbatch", "--parsable", *options, text=script).split()[-1].partition(";")[0])
+
+
+def submit_with_merge(parts: str, merge: str) -> list[int]:
+    _call("sbatch", "--test-only", text=merge)
+    array = submit(parts)
+    return [array, submit(merge, f"--dependency=afterok:{array}", "--kill-on-invalid-dep=yes")]
+
+
+def submit_training(script: str, runs: Sequence[Run]) -> int:
+    """Each run keeps a copy of the script, named by the job."""
+    queued = set(_call("squeue", "--me", "--noheader", "--format=%F").split())
+    for run in runs:
+        if ours := queued & {path.stem for path in (run.folder / LOGS).glob("*.sbatch")}:
+            job = min(ours)
+            raise SettingsError(f"Job {job} is queued or running for {run.folder}; `scancel {job}` or set run.dir.")
+    _call("sbatch", "--test-only", text=script)
+    for run in runs:
+        (run.folder / LOGS).mkdir(parents=True, exist_ok=True)
+    number = submit(script)
+    for run in runs:
+        Path(run.folder, LOGS, f"{number}.sbatch").write_text(script, "utf-8")
+    return number
+
+
+def _call(program: str, *arguments: str, text: str = "") -> str:
+    if not shutil.which(program):
+        raise SettingsError(f"--slurm needs {program}, which is not on the PATH; use a login node, or add --dry-run.")
+    done = subprocess.run([program, *arguments], input=text, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise SettingsError(f"{program} refused: {done.stderr.strip()}\n--dry-run shows what the job asks for.")
+    return done.stdout

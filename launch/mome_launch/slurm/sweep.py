@@ -1,0 +1,51 @@
+"""The runs of a sweep: every combination of some settings' values, each in a folder of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from urllib.parse import quote
+
+from megatron_mome.settings.build import parse_values
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
+from mome_launch.recipe_files import load_recipe, one_recipe, settings_from
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    changes: list[str]  # the arguments that set it apart from the others, and name its folder
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.run.dir)
+
+
+def runs_of(arguments: Sequence[str], sweeps: Sequence[str]) -> list[Run]:
+    """Each of `sweeps` is KEY=A,B,...; without any there is one run."""
+    recipe, overrides = one_recipe(arguments)
+    axes: dict[str, list[str]] = {}
+    for sweep in sweeps:
+        key, values = _parse(sweep)
+        if key in axes or key in overrides or key == "run.dir":
+            raise SettingsError(f"--sweep {sweep}: {key} is already set; give it once. Each run gets its own run.dir.")
+        axes[key] = values
+    runs = []
+    for combination in product(*axes.values()):
+        chosen = dict(zip(axes, combination, strict=True))
+        parent = Path(load_recipe(recipe, overrides | chosen).run.dir).expanduser().absolute()
+        folder = parent / ",".join(f"{key}={quote(value, safe='')}" for key, value in chosen.items())
+        changes = [f"--{key}={value}" for key, value in (chosen | {"run.dir": folder}).items()]
+        runs.append(Run(settings_from([*arguments, *changes]), changes))
+    return runs
+
+
+def _parse(sweep: str) -> tuple[str, list[str]]:
+    key, _, listed = sweep.partition("=")
+    key, values = key.replace("-", "_"), listed.split(",")
+    if not all(values):
+        raise SettingsError(f"--sweep {sweep} lacks a value; write it like run.seed=42,43,44.")
+    if len({parse_values({key: value})[key] for value in values}) < len(values):
+        raise SettingsError(f"--sweep {sweep} repeats a value; give each once.")
+    return key, values

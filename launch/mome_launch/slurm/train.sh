@@ -1,0 +1,30 @@
+export MOME_LOGS=$run/logs/$job.$attempt
+export MOME_STOP_FILE=$MOME_LOGS/stop
+mkdir -p "$MOME_LOGS" && rm -f "$MOME_STOP_FILE" "$MOME_LOGS"/cause-* && touch "$MOME_LOGS/rank-0.log" || exit 1
+trap 'touch "$MOME_STOP_FILE"' TERM USR1
+
+MOME_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | xargs)
+address=$(scontrol show node "${MOME_NODES%% *}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MOME_NODES MOME_RENDEZVOUS=$address:$((20000 + (SLURM_JOB_ID + 997 * attempt) % 10000))
+
+echo "Job $job, attempt $attempt, on $SLURM_JOB_NODELIST. Each rank's log is in $MOME_LOGS"
+start -m mome_launch.slurm.node "$ranks" "${arguments[@]}" "${changes[@]}"
+setsid tail --pid="$step" --lines=+1 --follow "$MOME_LOGS/rank-0.log" &
+follower=$!
+
+# A signal ends a wait early. A job that is still here at its time limit has stalled, and is about to be killed.
+status=1
+while kill -0 "$step" 2>/dev/null && { read_state; [[ $state != *TimeLimit ]]; }; do wait "$step"; done
+kill -0 "$step" 2>/dev/null || { wait "$step"; status=$?; wait "$follower"; }
+((status == 0)) && exit 0
+((status == 75)) && { requeue; exit 75; }
+
+# Failures count against the newest checkpoint, so a run that gets further starts with a clean record.
+newest=$(ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | sort -V | tail -n 1)
+echo "${newest:-step-0}" >>"$run/logs/$job.failures"
+failures=$(grep -cx "${newest:-step-0}" "$run/logs/$job.failures")
+((failures > retries)) && echo "Giving up: $failures attempt(s) have failed without a new checkpoint."
+# Each node leaves its reason under the time of its first failure.
+for cause in "$MOME_LOGS"/cause-*; do cat "$cause" 2>/dev/null; break; done
+((failures > retries)) || requeue
+exit 1
