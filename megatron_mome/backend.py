@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_mome.architecture import model_config
 from megatron_mome.model.loss import CrossEntropy, capped_cross_entropy
 from megatron_mome.model.ops import PLAIN_OPS, Ops, feed_forward
 from megatron_mome.model.read import best_indices
@@ -52,12 +53,13 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
     if settings.optim.adam == "apex" and not on_gpu:
         raise SettingsError("optim.adam=apex needs a GPU; use optim.adam=torch.")
     use_triton = train.kernels != "torch" and triton_runs_on(device)
-    if use_triton and settings.memory.kind != "none":
+    if use_triton and settings.memory.kind == "mome":
         from mome_kernels.read_backward import row_fits
 
-        if not row_fits(settings.memory.slots, settings.model.head_dim):
+        _, slots, channels = model_config(settings, 1, 1).table_shape
+        if not row_fits(slots, channels):
             raise SettingsError(
-                f"memory.slots={settings.memory.slots} x model.head_dim={settings.model.head_dim} is too large a row "
+                f"memory.slots={slots} x {channels} channels (model.head_dim) is too large a row "
                 "for the fused read; lower one, or use train.kernels=torch."
             )
     use_bf16 = on_gpu if train.dtype == "auto" else train.dtype == "bf16"

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mome.backend import triton_runs_on
+from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise
 from megatron_mome.model.memory import Lookup, Memory, join, weight
 from megatron_mome.model.read import memory_read
@@ -20,13 +21,15 @@ class MoME(Memory):
     def __init__(self, vocab_size: int, width: int, heads: int, head_dim: int, slots: int = 6, top_k: int = 2) -> None:
         if not 1 <= top_k <= slots:
             raise ValueError(f"top_k={top_k} must be from 1 to slots={slots}")
-        super().__init__(width, heads, slots, top_k, _read_on_any_device)
+        super().__init__(width, heads, head_dim, slots, top_k, _read_on_any_device)
         self.table = weight(vocab_size, slots, head_dim)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        rows, slots, head_dim = self.table.shape
+        config = ModelConfig(rows, 1, 1, self.router.shape[1], head_dim, len(self.gate), slots)
         for name, parameter in self.named_parameters():
-            initialise(parameter, name, self.router.shape[1])
+            initialise(parameter, name, config)
 
     def forward(self, tokens: Tensor, hidden: Tensor, values: Tensor) -> Tensor:
         """tokens [...], the attention's normed input [..., width] and values [..., heads, head_dim] to new values."""

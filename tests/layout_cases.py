@@ -4,17 +4,19 @@ import importlib.util
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from collectives import Recorder
+from core_bundle import TASKS
+from megatron_mome.evaluation.core import score_core
+from megatron_mome.evaluation.scorers import TrainerScorer
 from megatron_mome.optim.norm import reduce_norm
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.tables.plan import plan_rows
 from megatron_mome.tables.table import ShardedTable
 from mome_checkpoints.run_folder import RunFolder
+from mome_data.tokenizer import Tokenizer
 from mome_launch.check import record_step
-from runs import open_session
+from runs import LargestTensor, open_session
 
 MODELS = {
     "top2": {"optim__clip": 0.1},
@@ -28,6 +30,15 @@ MODELS = {
         "model__tied": True,
         "optim__clip": 0.1,
     },
+    "llama": {"model__backbone": "llama", "model__kv_heads": 1, "model__tied": True, "memory__router": "value"},
+    "stem": {"model__backbone": "qwen3", "model__heads": 4, "model__kv_heads": 2, "memory__kind": "stem"},
+    "token": {"model__backbone": "qwen3", "memory__router": "token", "memory__injection": "hidden"},
+    "grouped": {"memory__rows": "grouped", "memory__router": "random", "model__windows": "SL"},
+    "value": {"memory__kind": "value"},
+    "bigram": {"memory__kind": "bigram", "memory__bigram_factor": 2},
+    "ple": {"model__backbone": "llama", "memory__kind": "ple"},
+    # The first stage has nothing to train.
+    "frozen": {"model__backbone": "llama", "model__tied": True, "train__freeze": "backbone", "memory__layers": "3"},
 }
 OPTIONS = {
     "plain": {},
@@ -56,6 +67,10 @@ CASES = {
         "all deepspeed *",
         "top2 zero2 slots *",
         "moe zero3 micro1",
+        *(f"{model} pipeline2" for model in ("llama", "stem", "token", "grouped", "value", "bigram", "ple", "frozen")),
+        "token zero3",
+        "grouped zero2 slots",
+        "frozen recompute",
     ],
     3: [
         "top2 plain *",
@@ -108,6 +123,7 @@ def one_case(joined, data, start, out, case):
     results["state_bytes"] = sum(tensor.nbytes for name, tensor in state_of(session).items() if "table" not in name)
     with Recorder() as recorder:
         results["validation"] = session.validate()
+        results["core"] = score_core(TASKS, TrainerScorer(session.trainer), Tokenizer.load(data / "tokenizer.json"))
         results["step"] = record_step(session, RunFolder(out / "step"))
         results["loads"] = session.trainer.loads.tolist()
         list(session.steps(session.trainer.steps_done + 1))  # gradient reduction overlaps from the second step on
@@ -136,15 +152,6 @@ def one_case(joined, data, start, out, case):
     results["losses"] = [result.loss for result in fresh.steps(20)]
     results["bf16"] = record_step(opened(train__dtype="bf16", train__micro_rows=1), RunFolder(out / "bf16"))
     return results
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.size = max([self.size, *(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))])
-        return result
 
 
 def largest_tensor_with_a_large_table(joined, data, folder):

@@ -13,32 +13,40 @@ POLAR_EXPRESS = [
 ]
 
 
-def rms(x):
-    return x / (x.square().mean(-1, keepdim=True) + 2**-23).sqrt()
+def rms(x, gain=1, eps=2**-23):
+    return gain * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-def rotary(x):
-    """x [seq, head_dim], as complex numbers turned by minus the angle."""
+def rotary(x, backbone="nanochat", neighbours=False):
+    """x [seq, head_dim], as complex numbers. nanochat turns them by minus the angle."""
     half = x.shape[1] // 2
     angle = torch.arange(len(x))[:, None] * (1 / 10000 ** (torch.arange(half) / half))
-    turn = torch.complex(angle.cos().bfloat16().double(), -angle.sin().bfloat16().double())
-    turned = torch.complex(x[:, :half], x[:, half:]) * turn
+    turn = torch.complex(angle.cos().double(), angle.sin().double())
+    if backbone == "nanochat":
+        turn = torch.complex(angle.cos().bfloat16().double(), -angle.sin().bfloat16().double())
+    turned = (torch.complex(x[:, ::2], x[:, 1::2]) if neighbours else torch.complex(x[:, :half], x[:, half:])) * turn
     return torch.cat([turned.real, turned.imag], 1)
 
 
-def memory(weights, prefix, u, head, rows, config):
-    logits = (u @ weights[prefix + "router"].T + weights[prefix + "router_bias"]).view(len(u), -1, config.slots)[
-        :, head
-    ]
+def memory(weights, prefix, u, first, value, head, rows, config):
+    """What one head gets."""
+    row = weights["table" if config.bigram_factor else prefix + "table"][rows]
+    gate = 2 * (u[:, :32] @ weights[prefix + "gate"][head]).sigmoid()[:, None]
+    if config.baseline:
+        return gate * row[:, head]
+    if config.router == "value":
+        logits = value @ weights[prefix + "router"].T + weights[prefix + "router_bias"]
+    elif config.router == "random":
+        logits = (u @ weights[prefix + "fixed_router"].T).split(config.slots, 1)[head]
+    else:
+        logits = (first if config.router == "token" else u) @ weights[prefix + "router"].T
+        logits = (logits + weights[prefix + "router_bias"]).split(config.slots, 1)[head]
     chosen = torch.zeros_like(logits).scatter(1, logits.argsort(descending=True, stable=True)[:, : config.top_k], 1)
     if config.top_k == 1:
         mix = logits.softmax(1) * chosen
     else:
         mix = logits.sigmoid() * chosen / ((logits.sigmoid() * chosen).sum(1, keepdim=True) + 1e-10)
-    gate = 2 * (u[:, :32] @ weights[prefix + "gate"][head]).sigmoid()
-    return gate[:, None] * (mix[:, :, None] * weights["table" if config.bigram_factor else prefix + "table"][rows]).sum(
-        1
-    )
+    return gate * (mix[:, :, None] * row).sum(1)
 
 
 def feed_forward(y, up, down):
@@ -57,32 +65,66 @@ def mixture(weights, prefix, y, config):
     return out
 
 
-def logits(weights, tokens, rows, config):
-    """For one sequence of tokens, which read the table rows `rows`."""
-    x = first = rms(weights["tied_embedding" if config.tied else "embedding"][tokens])
-    behind = torch.arange(len(x))[:, None] - torch.arange(len(x))
+def attention(weights, prefix, u, first, rows, kind, window, config, neighbours):
+    q, k, v = ((u @ weights[prefix + name].T).split(config.head_dim, 1) for name in ("query", "key", "value"))
+    if kind == "value" or (kind == "mome" and config.injection == "value"):
+        v = [
+            each + memory(weights, prefix + "memory.", u, first, each, head, rows, config)
+            for head, each in enumerate(v)
+        ]
+
+    def placed(x, name):
+        if config.backbone == "nanochat":
+            return rms(rotary(x))
+        x = rms(x, weights[prefix + name], config.norm_eps) if config.backbone == "qwen3" else x
+        return rotary(x, config.backbone, neighbours)
+
+    behind = torch.arange(len(u))[:, None] - torch.arange(len(u))
+    heads = []
+    for head in range(len(q)):
+        shared = head * len(k) // len(q)
+        scores = placed(q[head], "query_gain") @ placed(k[shared], "key_gain").T / math.sqrt(config.head_dim)
+        heads.append(scores.masked_fill((behind < 0) | (behind > window), -math.inf).softmax(1) @ v[shared])
+    return torch.cat(heads, 1) @ weights[prefix + "output"].T
+
+
+def logits(weights, tokens, rows, config, neighbours=False):
+    """For one sequence of tokens, which read the table rows `rows`. The authors' Llama rotates `neighbours`."""
+    nanochat = config.backbone == "nanochat"
+    x = weights["tied_embedding" if config.tied else "embedding"][tokens]
+    first = rms(x)
+    x = first if nanochat else x
+
+    def normed(x, name):
+        return rms(x, weights.get(name, 1), config.norm_eps)
+
     for layer in range(config.layers):
-        block = f"blocks.{layer}."
-        x = weights[block + "residual_scale"] * x + weights[block + "skip_scale"] * first
-        u = rms(x)
-        q, k, v = (
-            (u @ weights[f"{block}attention.{name}"].T).split(config.head_dim, 1) for name in ("query", "key", "value")
-        )
-        if config.slots and layer % 2 == (config.layers - 1) % 2:
-            v = [
-                v[head] + memory(weights, block + "attention.memory.", u, head, rows, config) for head in range(len(v))
-            ]
-        heads = []
-        for head in range(len(q)):
-            shared = head * len(k) // len(q)
-            scores = rms(rotary(q[head])) @ rms(rotary(k[shared])).T / math.sqrt(config.head_dim)
-            heads.append(scores.masked_fill((behind < 0) | (behind > config.context), -math.inf).softmax(1) @ v[shared])
-        x = x + torch.cat(heads, 1) @ weights[block + "attention.output"].T
+        block, window = f"blocks.{layer}.", math.inf
+        present = layer in config.memory_at if config.memory_at else layer % 2 == (config.layers - 1) % 2
+        kind = config.memory_kind if present else "none"
+        if nanochat:
+            x = weights[block + "residual_scale"] * x + weights[block + "skip_scale"] * first
+            short = (config.windows * 9)[layer] == "S" and layer != config.layers - 1
+            window = config.context // 2 if short else config.context
+        if kind == "ple":
+            x = x + weights[block + "memory.memory_scale"] * weights[block + "memory.table"][rows, 0]
+        elif kind == "bigram" or (kind == "mome" and config.injection == "hidden"):
+            u, heads = normed(x, block + "attention_gain"), config.heads if kind == "bigram" else config.kv_heads
+            read = [memory(weights, block + "memory.", u, first, None, head, rows, config) for head in range(heads)]
+            x = x + weights.get(block + "memory.memory_scale", 1) * torch.cat(read, 1)
+        u = normed(x, block + "attention_gain")
+        x = x + attention(weights, block + "attention.", u, first, rows, kind, window, config, neighbours)
+        y, dense = normed(x, block + "feed_forward_gain"), block + "feed_forward."
         if config.experts:
-            x = x + mixture(weights, block + "moe.", rms(x), config)
+            x = x + mixture(weights, block + "moe.", y, config)
+        elif nanochat:
+            x = x + feed_forward(y, weights[dense + "up"], weights[dense + "down"])
         else:
-            x = x + feed_forward(rms(x), weights[block + "feed_forward.up"], weights[block + "feed_forward.down"])
-    return 15 * torch.tanh(rms(x) @ weights["tied_embedding" if config.tied else "head"][: config.vocab_size].T / 15)
+            gate = y @ weights[dense + "swish"].T
+            up = weights[dense + "table"][rows, 0] if kind == "stem" else y @ weights[dense + "up"].T
+            x = x + (gate * gate.sigmoid() * up) @ weights[dense + "down"].T
+    out = normed(x, "final_gain") @ weights["tied_embedding" if config.tied else "head"][: config.vocab_size].T
+    return 15 * torch.tanh(out / 15) if nanochat else out
 
 
 def muon_step(weight, grad, state, lr, momentum, decay):
@@ -106,6 +148,9 @@ def randomise(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
+            if name == "groups":
+                parameter.copy_(torch.randperm(len(parameter), generator=generator) // model.config.group_size)
+                continue
             scale = 0.5 if name.endswith(("table", "embedding")) else parameter.shape[-1] ** -0.5
-            parameter.copy_(scale * torch.randn(parameter.shape, generator=generator))
+            parameter.copy_(scale * torch.randn(parameter.shape, generator=generator) + name.endswith("gain"))
     return model

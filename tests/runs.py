@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megatron_mome.backend import choose_backend
 from mome_checkpoints.run_folder import find_checkpoint
@@ -23,6 +25,7 @@ from mome_launch.session import Session
 MOME = [sys.executable, "-m", "mome_launch"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+CPU = choose_backend(load_recipe("tiny", {"run.device": "cpu"}))
 needs_deepspeed = pytest.mark.skipif(
     not importlib.util.find_spec("deepspeed") and not os.environ.get("CI"), reason="needs the deepspeed extra"
 )
@@ -39,14 +42,14 @@ def arguments_for(data, folder, **changes):
     return ["tiny", *(word for key, value in values.items() for word in (f"--{key}", str(value)))]
 
 
-def train(data, folder, stream=None, **changes):
-    settings = load_recipe("tiny", values_for(data, folder, **changes))
+def train(data, folder, stream=None, recipe="tiny", **changes):
+    settings = load_recipe(recipe, values_for(data, folder, **changes))
     return run.train(settings, *preflight(settings, 1), stream or io.StringIO())[1]
 
 
-def open_session(data, folder, joined=None, **changes):
+def open_session(data, folder, joined=None, recipe="tiny", **changes):
     """A trainer at the run's newest checkpoint, or at its start."""
-    settings = load_recipe("tiny", values_for(data, folder, **changes))
+    settings = load_recipe(recipe, values_for(data, folder, **changes))
     run_folder, dataset = preflight(settings, joined[0].size if joined else 1)
     world = joined[0] if joined else run.join(settings)[0]
     return Session(settings, dataset, find_start(settings, run_folder, dataset), world, choose_backend(settings))
@@ -78,6 +81,21 @@ def stored_tensors(path):
 def assert_same_bits(got, expected):
     assert got.keys() == expected.keys()
     assert [name for name in got if not torch.equal(got[name], expected[name])] == []
+
+
+class LargestTensor(TorchDispatchMode):
+    """The bytes of the largest tensor that an operator returns; without `views`, of those that it allocates."""
+
+    def __init__(self, views=True):
+        super().__init__()
+        self.size, self.views = 0, views
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if self.views or not (function.is_view or "set_" in function.name() or "lift" in function.name()):
+            tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
+            self.size = max([self.size, *(tensor.nbytes for tensor in tensors)])
+        return result
 
 
 def run_ranks(function, ranks, *arguments):

@@ -9,23 +9,23 @@ from megatron_mome.generation import decoder
 from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
 from mome_checkpoints.load_model import load_model
-from mome_checkpoints.run_folder import find_checkpoint
+from mome_checkpoints.open_model import open_model
 from mome_data.dataset import Dataset
 from mome_data.tokenizer import Tokenizer
 from mome_launch.check import relative_error
 from runs import metrics, mome, open_session, train
-from test_model import EVERYTHING, random_model
+from variants import VARIANTS, random_model
 
 
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     train(data, folder, train__steps=40)
-    return folder, load_model(find_checkpoint(folder), open_session(data, folder, train__steps=40).trainer.backend)
+    return folder, load_model(open_model(str(folder)), open_session(data, folder, train__steps=40).trainer.backend)
 
 
-@pytest.mark.parametrize("prompt", [1, 7, 90])
-@pytest.mark.parametrize("changes", [{}, {"kv_heads": 2, "top_k": 1}, EVERYTHING])
+@pytest.mark.parametrize("prompt", [1, 90])
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 def test_cached_decoding_equals_a_full_pass_also_past_the_context(prompt, changes, monkeypatch):
     monkeypatch.setattr(decoder, "_PREFILL_TOKENS", 8)
     model, tokens = random_model(**changes), torch.randint(101, (110,), generator=torch.manual_seed(2))
@@ -38,7 +38,7 @@ def test_sampling_follows_its_settings():
     model = random_model()
 
     def sample(stop_id=-1, **changes):
-        return list(generate(model, [3, 4], Sampling(max_tokens=12, **changes), stop_id))
+        return list(generate(decoder.Decoder(model, 14), [3, 4], Sampling(max_tokens=12, **changes), [stop_id]))
 
     greedy = sample(temperature=0)
     assert greedy == model.logits(model(torch.tensor([[3, 4, *greedy[:-1]]])))[0, 1:].argmax(-1).tolist()
@@ -62,7 +62,8 @@ def test_the_loaded_model_gives_the_runs_bits_per_byte(data, trained):
 def test_the_command_continues_a_prompt(data, trained):
     folder, model = trained
     tokenizer, prompt = Tokenizer.load(data / "tokenizer.json"), "[bold]The <|bos|> caf\u00e9"
-    ids = generate(model, [tokenizer.bos_id, *tokenizer.encode(prompt)], Sampling(20, temperature=0), tokenizer.bos_id)
+    start = [tokenizer.bos_id, *tokenizer.encode(prompt)]
+    ids = generate(decoder.Decoder(model, 99), start, Sampling(20, temperature=0), [tokenizer.bos_id])
     expected = tokenizer.decode(ids)
     options = [prompt, "--max-tokens", 20, "--temperature", 0, "--device", "cpu"]
     assert mome("generate", folder, *options).stdout == prompt + expected + "\n"

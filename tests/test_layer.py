@@ -25,7 +25,9 @@ def test_the_layer_matches_the_definition(device, autocast, limit):
     weights = {name: value.detach().double().requires_grad_() for name, value in layer.named_parameters()}
     config = ModelConfig(50, 31, 1, 40, 10, 3, slots=5)
     flat = hidden.flatten(0, 1).double()
-    read = torch.stack([reference.memory(weights, "", flat, head, tokens.flatten(), config) for head in range(3)], 1)
+    read = torch.stack(
+        [reference.memory(weights, "", flat, None, None, head, tokens.flatten(), config) for head in range(3)], 1
+    )
     expected = values + read.view(values.shape)
     expected.square().sum().backward()
 

@@ -8,8 +8,13 @@ import pytest
 import torch
 
 from collectives import stuck_calls
+from core_bundle import TASKS
 from layout_cases import CASES, GENTLE, MODELS, all_cases, changes_of, state_of, uses_deepspeed
+from megatron_mome.evaluation.core import score_core
+from megatron_mome.parallel.world import World
 from mome_launch.check import compare_with_one_process
+from mome_launch.commands.groups import groups
+from mome_launch.models import load_any
 from runs import arguments_for, assert_same_bits, mome, needs_deepspeed, open_session, run_ranks, stored_tensors, train
 
 pytestmark = pytest.mark.timeout(1200)
@@ -29,8 +34,15 @@ def starts(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("starts")
     epoch = len(open_session(data, folder).dataset.train)
     step = next(step for step in range(3, 12) if step * 11 % epoch + 11 > epoch)
+    train(data, folder / "base", train__steps=3, memory__kind="none", model__backbone="llama", model__tied=True)
+    groups(str(folder / "base"), data, folder / "groups.json")
+    only_at_first = {
+        "grouped": {"memory__groups": folder / "groups.json"},
+        "frozen": {"run__init_from": folder / "base"},
+    }
     for name, model in MODELS.items():
-        train(data, folder / name, run__stop_after=step, **model)
+        more = {key: str(path) for key, path in only_at_first.get(name, {}).items()}
+        train(data, folder / name, run__stop_after=step, **model, **more)
     return folder
 
 
@@ -71,7 +83,8 @@ def unequal(step, session):
 
 @over_cases()
 def test_a_step_equals_one_process(results, alone, ranks, case):
-    assert unequal(results(ranks, case)[0]["step"], alone(case)) == []
+    got = results(ranks, case)[0]
+    assert unequal(got["step"], alone(case, got["start"])) == []
 
 
 @over_cases()
@@ -95,6 +108,13 @@ def test_validation_and_expert_loads_equal_one_process(results, alone, ranks, ca
         for layer, used in rank["validation"].usage.items():
             assert [used.gate, *used.slot_shares] == pytest.approx([usage[layer].gate, *usage[layer].slot_shares], 1e-2)
         assert [load for load in rank["loads"] if load] == step.expert_loads
+
+
+@over_cases()
+def test_core_during_training_equals_that_of_the_checkpoint(results, alone, ranks, case):
+    got = results(ranks, case)
+    model = load_any(str(got[0]["step"].before.folder), alone(case, got[0]["start"]).trainer.backend)
+    assert [rank["core"] for rank in got] == [score_core(TASKS, model.scorer(World()), model.codec)] * ranks
 
 
 @over_cases()

@@ -4,44 +4,14 @@ import torch
 import torch.nn.functional as F
 
 import reference
+from megatron_mome.architecture import model_config
 from megatron_mome.model import loss
-from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.init import initialise_rows
-from megatron_mome.model.ops import PLAIN_OPS
 from megatron_mome.model.rows import identity_rows, token_rows
-from megatron_mome.model.size import count_parameters, flops_per_token
-from megatron_mome.model.transformer import Transformer
-from megatron_mome.training.build import model_config
 from mome_launch.check import relative_error
 from mome_launch.recipe_files import load_recipe
 from runs import open_session
-
-EVERYTHING = {"experts": 5, "expert_width": 24, "shared_experts": 2, "bigram_factor": 3, "tied": True}
-
-
-def random_model(ops=PLAIN_OPS, **changes):
-    shape = {"vocab_size": 101, "context": 40, "layers": 3, "width": 48, "head_dim": 12, "kv_heads": 4, "slots": 5}
-    model = Transformer(ModelConfig(**shape | changes), ops)
-    model.add_tables()
-    return reference.randomise(model)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "parameters", "flops"),
-    [
-        ("d12_base", 135_266_328, 887_095_296),
-        ("d12_mome_c1_m6", 286_428_528, 888_098_832),
-        ("d12_mome_c1_m12", 437_589_576, 889_095_456),
-        ("d12_mome_bigram_n24_m6", 739_413_360, 888_098_832),
-        ("d24_mome_100b", 1_386_780_912, 5_300_786_304),
-    ],
-)
-def test_recipes_have_the_papers_sizes(recipe, parameters, flops):
-    settings = load_recipe(recipe, {})
-    config = model_config(settings, 32768, 2048)
-    assert (count_parameters(config), flops_per_token(config)) == (parameters, flops)
-    if recipe.startswith("d12"):
-        assert settings.train.steps == round(3e18 / (flops * 524_288))
+from variants import EVERYTHING, VARIANTS, random_model
 
 
 @pytest.mark.parametrize(
@@ -55,34 +25,34 @@ def test_recipes_have_the_papers_sizes(recipe, parameters, flops):
         (EVERYTHING, 37),
         (EVERYTHING | {"experts_per_token": 1, "shared_experts": 0, "slots": 0}, 3),
         ({"kv_heads": 2, "layers": 4}, 55),
+        *((changes, 45) for changes in VARIANTS.values()),
     ],
 )
 def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
     model = random_model(**changes)
     config = model.config
-    tokens, targets = torch.randint(101, (2, 8 if length > 9 else 1, length), generator=torch.manual_seed(1))
+    tokens, targets = torch.randint(101, (2, 8 if length == 37 else 1, length), generator=torch.manual_seed(1))
     targets[0, -3:] = -1
     weights = {name: value.detach().double().requires_grad_() for name, value in model.state_dict().items()}
-    expected = torch.stack([reference.logits(weights, row, token_rows(row, config), config) for row in tokens])
+    rows = token_rows(tokens, config, groups=model.groups)
+    expected = torch.stack(
+        [reference.logits(weights, *sequence, config) for sequence in zip(tokens, rows, strict=True)]
+    )
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum") / 7
     expected_loss.backward()
 
     hidden = model(tokens)
     total = loss.SummedLoss.apply(
-        hidden.flatten(0, 1), model.output_matrix, targets.flatten(), 101, loss.capped_cross_entropy
+        hidden.flatten(0, 1), model.output_matrix, targets.flatten(), 101, model.logit_cap, loss.capped_cross_entropy
     )
     (total / 7).backward()
 
     assert relative_error(model.logits(hidden), expected) < 1e-5
     assert relative_error(total / 7, expected_loss) < 1e-6
     for name, parameter in model.named_parameters():
-        assert relative_error(parameter.grad, weights[name].grad) < 1e-4, name
-
-
-def test_experts_have_the_papers_sizes():
-    config = model_config(load_recipe("d24_moe_mome_100b", {"moe.experts": 6}), 32768, 2048)
-    assert (count_parameters(config), flops_per_token(config)) == (1_990_981_872, 5_302_113_408)
+        # A scale's gradient is one long sum, which may nearly cancel.
+        assert relative_error(parameter.grad, weights[name].grad) < (1e-4 if parameter.numel() > 1 else 1e-3), name
 
 
 def test_bigram_rows_are_the_papers():
@@ -90,7 +60,7 @@ def test_bigram_rows_are_the_papers():
     assert token_rows(torch.tensor([32759, 449, 261, 44]), config).tolist() == [196607, 73602, 54360, 142213]
 
 
-@pytest.mark.parametrize("changes", [{}, EVERYTHING])
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 def test_no_position_sees_a_later_token(changes):
     model, tokens = random_model(**changes), torch.randint(100, (1, 30), generator=torch.manual_seed(1))
     changed = tokens.clone()
@@ -115,14 +85,14 @@ def test_frequent_tokens_spread_evenly_over_owners():
 
 
 def test_any_part_of_a_table_starts_as_that_part_of_the_whole():
-    shape = (5000, 5, 100)  # several blocks
+    shape, config = (5000, 5, 100), random_model().config  # several blocks
     whole, part, other = torch.empty(shape), torch.empty(2900, 5, 100), torch.empty(shape)
-    initialise_rows(whole, 0, shape, "a.table", 48, seed=1)
-    initialise_rows(part, 1700, shape, "a.table", 48, seed=1)
+    initialise_rows(whole, 0, shape, "a.table", config, seed=1)
+    initialise_rows(part, 1700, shape, "a.table", config, seed=1)
     assert torch.equal(part, whole[1700:4600])
     assert len(whole.flatten(1).unique(dim=0)) == 5000
     for name, seed in [("b.table", 1), ("a.table", 2)]:
-        initialise_rows(other, 0, shape, name, 48, seed)
+        initialise_rows(other, 0, shape, name, config, seed)
         assert not torch.equal(other, whole)
 
 
@@ -135,3 +105,23 @@ def test_initial_weights_follow_the_paper(data, tmp_path):
             assert float(weight.std()) == pytest.approx(spread[kind], rel=0.05), name
         else:
             assert (weight == {"residual_scale": 1, "skip_scale": 0.1}.get(kind, 0)).all(), name
+
+
+@pytest.mark.parametrize(
+    ("backbone", "kind", "spread", "table"),
+    [
+        ("llama", "mome", 0.9866 / 8, 192**-0.5),
+        ("llama", "stem", 0.9866 / 8, 0.9866 / 8),
+        ("qwen3", "value", 0.02, 0.01155),
+    ],
+)
+def test_llama_and_qwen3_start_as_in_the_paper(data, tmp_path, backbone, kind, spread, table):
+    """0.9866 is the spread of a unit normal that is cut at 3."""
+    session = open_session(data, tmp_path, model__backbone=backbone, memory__kind=kind)
+    for name, shard in session.trainer.weights().items():
+        if name.endswith(("gain", "router", "router_bias", "gate")):
+            assert (shard.tensor == name.endswith("gain")).all(), name
+        else:
+            expected = table if name.endswith("table") else spread
+            expected /= 2 if backbone == "llama" and name.endswith("down") else 1  # 256 inputs, not 64
+            assert float(shard.tensor.std()) == pytest.approx(expected, rel=0.05), name

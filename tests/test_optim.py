@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import reference
+from megatron_mome.architecture import model_config
 from megatron_mome.optim import adamw
 from megatron_mome.optim.schedule import Schedule
-from megatron_mome.training.build import model_config
 from mome_launch.check import relative_error
 from mome_launch.recipe_files import load_recipe
 from runs import open_session
@@ -29,7 +29,7 @@ def test_rates_scale_with_width_batch_and_depth():
             "table": 0.2 * wide,
             "router_bias": 0.02 * wide,
         }
-        | {"residual_scale": 0.01, "skip_scale": 1.0}
+        | {"residual_scale": 0.01, "skip_scale": 1.0, "memory_scale": 1.0, "gain": 0.02 * wide}
     )
     assert schedule.muon(0) == pytest.approx({"lr": 0.04, "momentum": 0.85, "decay": 0.05})
     assert schedule.muon(150_000) == pytest.approx({"lr": 0.04 * 0.625, "momentum": 0.95, "decay": 0.0125})

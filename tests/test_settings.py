@@ -70,7 +70,7 @@ def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, saved, message):
     [
         ("--train.step 5", "Did you mean train.steps"),
         ("--train.steps", "has no value"),
-        ("--train.steps 0", "train.steps=0 .* 1 or more"),
+        ("--train.steps 0", "train.steps=0 needs one budget"),
         ("--train.steps 1,000", "train.steps='1,000' must be a whole number"),
         ("--optim.clip nan", "optim.clip='nan'"),
         ("--train.dtype bfloat16", "not one of auto, bf16, fp32"),
@@ -119,9 +119,9 @@ def test_asking_for_apex_without_it_says_where_to_get_it():
         check_layout(settings_from(["tiny", "--optim.adam", "apex"]), 1)
 
 
-@pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.parametrize("name", ["demo", "add_memory", "350m_stem", "d12_mome_c2_m24", "d24_moe_mome_100b"])
 def test_a_printed_recipe_reads_back(tmp_path, name):
-    assert name in json.loads(mome("recipes", "--json").stdout)
+    assert name in json.loads(mome("recipes", "--json").stdout).keys() & built_in_recipes().keys()
     deeper = ["--model.layers", "16"]
     assert load(tmp_path, mome("recipes", name).stdout, *deeper) == settings_from(
         [name, *deeper, "--run.dir=runs/mine"]

@@ -1,1 +1,1 @@
-"""The atomic checkpoint store."""
+"""The atomic checkpoint store, and conversion to and from other formats."""

@@ -1,17 +1,13 @@
-"""A checkpoint as one whole model, for inference."""
+"""A stored model as one whole module, for inference."""
 
 from megatron_mome.backend import Backend
-from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.transformer import Transformer
+from megatron_mome.model.transformer import Transformer, unallocated
 from megatron_mome.parallel.shard import Shard
-from mome_checkpoints.manifest import Checkpoint
-from mome_checkpoints.store import load_shards
+from mome_checkpoints.source import ModelSource
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend) -> Transformer:
-    with backend.device:
-        model = Transformer(ModelConfig(**checkpoint.provenance.model), backend.kernels.ops)
-    model.compute_in(backend.dtype)
-    model.add_tables()
-    load_shards(checkpoint, {name: Shard.whole(tensor) for name, tensor in model.state_dict().items()})
+def load_model(source: ModelSource, backend: Backend) -> Transformer:
+    model = unallocated(source.config, backend.kernels.ops)
+    model.allocate(backend.device, backend.dtype)
+    source.fill({name: Shard.whole(tensor) for name, tensor in model.state_dict().items()})
     return model.requires_grad_(False).eval()

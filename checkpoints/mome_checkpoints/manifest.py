@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,7 +12,7 @@ import xxhash
 from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
 
-FORMAT, VERSION = "megatron-mome checkpoint", 1
+FORMAT, VERSION = "megatron-mome checkpoint", 2
 MANIFEST, SETTINGS, TOKENIZER = "manifest.json", "settings.json", "tokenizer.json"
 
 
@@ -30,6 +30,7 @@ class Provenance:
     model: dict[str, Any]  # the fields of ModelConfig
     data_fingerprint: str
     tokenizer_fingerprint: str
+    conventions: dict[str, Any] = field(default_factory=dict)  # of the pretrained model that the run began from
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from megatron_mome.settings.schema import CheckpointSettings
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import MANIFEST, Checkpoint, sync
 
-_COMPLETE = re.compile(r"step-([1-9][0-9]*)")
+_COMPLETE = re.compile(r"step-(0|[1-9][0-9]*)")
 _PARTIAL = re.compile(_COMPLETE.pattern + r"\.partial")
 
 

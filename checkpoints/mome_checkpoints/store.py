@@ -79,8 +79,9 @@ def save_checkpoint(
 
 
 @torch.no_grad()
-def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
-    """Fill `shards` in place, after verifying every file that holds rows of theirs."""
+def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard], verified: set[str] | None = None) -> None:
+    """Fill `shards` in place, after verifying every file that holds rows of theirs and is not yet in `verified`."""
+    verified = set() if verified is None else verified
     needed: dict[str, list[tuple[str, int, range]]] = {}
     found = dict.fromkeys(shards, 0)
     for file, entry in checkpoint.files.items():
@@ -92,8 +93,9 @@ def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
     for name, shard in shards.items():
         if checkpoint.shapes.get(name) != list(shard.shape) or found[name] != len(shard.tensor):
             raise CheckpointError(f"{checkpoint.folder} does not hold {name} with the shape {list(shard.shape)}.")
-    for path, parts in [(checkpoint.verified(file), parts) for file, parts in needed.items()]:
-        with safe_open(path, framework="pt") as stored:
+    verified.update([checkpoint.verified(file).name for file in needed if file not in verified])
+    for file, parts in needed.items():
+        with safe_open(checkpoint.folder / file, framework="pt") as stored:
             for name, start, rows in parts:
                 _local(shards[name], rows).copy_(stored.get_slice(name)[rows.start - start : rows.stop - start])
 

@@ -1,4 +1,4 @@
-"""Cross-entropy on softly capped logits, with its gradient written over them."""
+"""Cross-entropy on plain or softly capped logits, with its gradient written over them."""
 
 import torch
 import triton
@@ -12,9 +12,12 @@ _BLOCK, _WARPS = 2048, 4
 
 
 @triton.jit
-def _squash(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """tanh(logits / CAP), in two special-function instructions."""
-    return 2 / (1 + tl.exp2(logits.to(tl.float32) * (-2 * _LOG2_E / CAP))) - 1
+def _capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(logits / CAP), in two special-function instructions. A CAP of 0 leaves them as they are."""
+    wide = logits.to(tl.float32)
+    if CAP:
+        wide = (2 * CAP) / (1 + tl.exp2(wide * (-2 * _LOG2_E / CAP))) - CAP
+    return wide
 
 
 @triton.jit
@@ -33,29 +36,41 @@ def _cross_entropy_kernel(
     target = tl.load(targets + token).to(tl.int32)
     scored = target >= 0
     # A target past the vocabulary gives NaN.
-    chosen = _squash(tl.load(row + target, scored & (target < VOCAB), other=float("nan")), CAP)
+    chosen = _capped(tl.load(row + target, scored & (target < VOCAB), other=float("nan")), CAP)
 
-    # The cap bounds the exponent, so no maximum needs subtracting.
+    # A cap bounds the exponent. Without one, each lane subtracts the largest logit that it has seen.
     sums = tl.zeros([BLOCK], tl.float32)
+    peaks = tl.full([BLOCK], 0 if CAP else -1e30, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        squashed = _squash(tl.load(row + column, column < COLUMNS, other=0), CAP)
-        sums += tl.where(column < VOCAB, tl.exp2(squashed * (CAP * _LOG2_E)), 0)
+        values = _capped(tl.load(row + column, column < COLUMNS, other=0), CAP)
+        if not CAP:
+            higher = tl.where(column < VOCAB, tl.maximum(peaks, values), peaks)
+            sums *= tl.exp2((peaks - higher) * _LOG2_E)
+            peaks = higher
+            values = tl.minimum(values - peaks, 0)
+        sums += tl.where(column < VOCAB, tl.exp2(values * _LOG2_E), 0)
+    peak = 0.0
+    if not CAP:
+        peak = tl.max(peaks)
+        sums *= tl.exp2((peaks - peak) * _LOG2_E)
     total = tl.sum(sums)
-    tl.store(losses + token, tl.where(scored, tl.log(total) - CAP * chosen, 0))
+    tl.store(losses + token, tl.where(scored, tl.log(total) + (peak - chosen), 0))
 
     if WITH_GRAD:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
         scale = tl.where(scored, 1 / total, 0)
         for start in range(0, COLUMNS, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            squashed = _squash(tl.load(row + column, column < COLUMNS, other=0, eviction_policy="evict_first"), CAP)
-            error = tl.exp2(squashed * (CAP * _LOG2_E)) * scale - tl.where(column == target, 1.0, 0.0)
-            tl.store(row + column, tl.where(column < VOCAB, error * (1 - squashed * squashed), 0), column < COLUMNS)
+            values = _capped(tl.load(row + column, column < COLUMNS, other=0, eviction_policy="evict_first"), CAP)
+            error = tl.exp2((values - peak) * _LOG2_E) * scale - tl.where(column == target, 1.0, 0.0)
+            if CAP:
+                error *= 1 - values * values * (1 / (CAP * CAP))
+            tl.store(row + column, tl.where(column < VOCAB, error, 0), column < COLUMNS)
 
 
 def capped_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, cap: float, with_grad: bool) -> Tensor:
-    """Each token's loss in fp32 on cap * tanh(logits / cap), and 0 for a negative target.
+    """Each token's loss in fp32 on cap * tanh(logits / cap), or on the logits if cap is 0. A negative target has none.
 
     Columns of logits [tokens, columns] from `vocab_size` on are padding. If `with_grad`, the gradient of the summed
     loss replaces the logits.

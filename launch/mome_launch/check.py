@@ -12,12 +12,13 @@ from megatron_mome.backend import Backend
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import ParallelSettings, Settings
+from megatron_mome.training.build import with_steps
 from mome_checkpoints.manifest import Checkpoint
 from mome_checkpoints.run_folder import RunFolder
 from mome_checkpoints.store import load_shards
 from mome_data.dataset import Dataset
 from mome_launch.failure import waking_peers_on_error
-from mome_launch.preflight import Start
+from mome_launch.preflight import Start, find_start
 from mome_launch.run import join
 from mome_launch.session import Session
 
@@ -47,6 +48,7 @@ class Step(NamedTuple):
 
 def check(settings: Settings, run: RunFolder, dataset: Dataset) -> list[Difference] | None:
     """Returns the differences on rank 0. It leaves the run's checkpoints and records alone."""
+    settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
     train = replace(settings.train, dtype="fp32", compile="false", steps=max(settings.train.steps, STEPS_BEFORE + 1))
     settings = replace(settings, train=train, checkpoint=replace(settings.checkpoint, keep=0))
     world, backend = join(settings)
@@ -55,7 +57,7 @@ def check(settings: Settings, run: RunFolder, dataset: Dataset) -> list[Differen
         # Beside the run, which all ranks can reach.
         scratch = Path(world.gather(tempfile.mkdtemp(".check", dir=run.path.parent) if world.rank == 0 else "")[0])
         try:
-            session = Session(settings, dataset, Start(None, resumes=False), world, backend)
+            session = Session(settings, dataset, find_start(settings, RunFolder(scratch), dataset), world, backend)
             list(session.steps(STEPS_BEFORE))
             step = record_step(session, RunFolder(scratch))
             micro_rows = session.trainer.layout.micro_rows
@@ -99,7 +101,7 @@ def compare_with_one_process(step: Step, settings: Settings, dataset: Dataset, b
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
     """In L2 norm."""
     gap, size = (
-        torch.linalg.vector_norm(torch.atleast_1d(tensor.detach()), dim=-1).double().norm()
+        torch.linalg.vector_norm(torch.atleast_1d(tensor.detach()) * 1.0, dim=-1).double().norm()
         for tensor in (got.to(expected.device) - expected, expected)
     )
     return float(gap / size.clamp(min=1e-30))

@@ -5,12 +5,18 @@ import sys
 
 import typer
 
+from mome_launch.commands.bench_data import bench_data
 from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
 from mome_launch.commands.check import check
+from mome_launch.commands.convert import export, import_
+from mome_launch.commands.evaluate import evaluate
 from mome_launch.commands.generate import generate
+from mome_launch.commands.groups import groups
 from mome_launch.commands.launch import launch
+from mome_launch.commands.plan import plan
 from mome_launch.commands.prepare import prepare
+from mome_launch.commands.profile import profile
 from mome_launch.commands.recipes import recipes
 from mome_launch.commands.train import train
 from mome_launch.failure import exit_with, under_torchrun
@@ -29,17 +35,24 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.command()(prepare)
+    app.command(context_settings=_WITH_SETTINGS)(prepare)
+    app.command(context_settings=_WITH_SETTINGS)(plan)
     app.command(context_settings=_WITH_SETTINGS)(train)
     app.command(context_settings=_WITH_SETTINGS)(launch)
     app.command(context_settings=_WITH_SETTINGS)(check)
+    app.command(context_settings=_WITH_SETTINGS)(profile)
+    app.command("eval")(evaluate)
     app.command()(generate)
+    app.command()(export)
+    app.command("import")(import_)
+    app.command()(groups)
     app.command(context_settings=_WITH_SETTINGS)(recipes)
     bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)
     bench.command("kernel")(bench_kernel)
     bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
     bench.command("exchange", context_settings=_WITH_SETTINGS)(bench_exchange)
+    bench.command("data")(bench_data)
     app.add_typer(bench, name="bench")
     try:
         app(prog_name="mome")

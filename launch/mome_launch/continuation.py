@@ -1,21 +1,28 @@
-"""Text from a checkpoint."""
+"""Text from a model."""
 
-import codecs
 from collections.abc import Iterator
 
-from megatron_mome.backend import Backend
 from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
-from mome_checkpoints.load_model import load_model
-from mome_checkpoints.manifest import TOKENIZER, Checkpoint
-from mome_data.tokenizer import Tokenizer
+from mome_launch.models import AnyModel
 
 
-def continue_text(checkpoint: Checkpoint, prompt: str, sampling: Sampling, backend: Backend) -> Iterator[str]:
-    """Loads the model at once, then yields a piece for each new token. The prompt starts a document."""
-    tokenizer = Tokenizer.load(checkpoint.verified(TOKENIZER))
-    model = load_model(checkpoint, backend)
-    tokens = generate(model, [tokenizer.bos_id, *tokenizer.encode(prompt)], sampling, stop_id=tokenizer.bos_id)
-    # A character's bytes may be spread over several tokens.
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    return (decoder.decode(tokenizer.token_bytes(token)) for token in tokens)
+def continue_text(model: AnyModel, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """A piece for each new token. The prompt starts a document."""
+    ids = [model.codec.bos_id, *model.codec.encode(prompt)]
+    tokens = generate(model.decoder(len(ids) + sampling.max_tokens), ids, sampling, model.stop_ids)
+
+    def pieces() -> Iterator[str]:
+        # A token's text may depend on the one before, and a character's bytes may be spread over several.
+        before, pending = ids[-4:], []
+        for token in tokens:
+            pending.append(token)
+            text = model.codec.decode(before + pending)[len(model.codec.decode(before)) :]
+            complete = not text.endswith("\ufffd") or len(pending) > 8
+            if complete:
+                before, pending = pending, []
+            yield text if complete else ""
+        if pending:
+            yield text
+
+    return pieces()

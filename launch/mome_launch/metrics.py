@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from megatron_mome.evaluation.core import CoreScore
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.errors import CheckpointError
 from mome_launch.session import Validation
@@ -19,6 +20,7 @@ _TAGS = {
     "tokens_per_s": "speed/tokens_per_s",
     "mfu": "speed/mfu",
     "val_bpb": "val/bpb",
+    "core": "val/core",
 }
 
 
@@ -30,7 +32,7 @@ class Metrics:
         self._file = path.open("a", encoding="utf-8")
         self._board = SummaryWriter(str(path.parent), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
 
-    def record(self, result: StepResult, mfu: float, validation: Validation | None) -> None:
+    def record(self, result: StepResult, mfu: float, validation: Validation | None, core: CoreScore | None) -> None:
         values = vars(result) | {"mfu": mfu}
         del values["preempted"], values["expert_loads"]
         # The busiest expert's load over the mean: 1 is even.
@@ -39,12 +41,15 @@ class Metrics:
             values["expert_load"] = max(peaks)
         if validation:
             values |= {"val_bpb": validation.score.bpb, "val_tokens": validation.score.tokens}
+        if core:
+            values["core"] = core.core
         # JSON has no NaN.
         self.last = {key: value if math.isfinite(value) else None for key, value in values.items()}
         self._file.write(json.dumps(self.last) + "\n")
         self._file.flush()
         scalars = {tag: values[key] for key, tag in _TAGS.items() if key in values}
         scalars |= {f"expert_load/layer_{layer}": peak for layer, peak in enumerate(peaks)}
+        scalars |= {f"core/{label}": accuracy for label, accuracy in core.accuracies.items()} if core else {}
         for layer, used in validation.usage.items() if validation else ():
             scalars[f"gate_strength/layer_{layer}"] = used.gate
             scalars[f"effective_slots/layer_{layer}"] = used.effective_slots

@@ -5,14 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from megatron_mome.architecture import model_config, shape_settings
+from megatron_mome.evaluation.core_tasks import read_tasks
+from megatron_mome.model.config import ModelConfig
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.group_map import read_groups, vocabulary_fingerprint
 from mome_checkpoints.lock import LOCK, was_locked
 from mome_checkpoints.manifest import MANIFEST, Checkpoint
-from mome_checkpoints.run_folder import RunFolder, find_checkpoint
+from mome_checkpoints.open_model import open_model
+from mome_checkpoints.run_folder import RunFolder
+from mome_checkpoints.source import ModelSource
 from mome_data.dataset import Dataset
+from mome_data.tokenizer import Tokenizer
 from mome_launch.run_data import open_data
 
 METRICS, STATUS = "metrics.jsonl", "status.json"
@@ -20,10 +29,11 @@ METRICS, STATUS = "metrics.jsonl", "status.json"
 
 @dataclass(frozen=True)
 class Start:
-    """The checkpoint that a run resumes, or only takes its weights from. None is a fresh start."""
+    """The checkpoint that a run resumes, or else the model that it takes its weights from, if any."""
 
     checkpoint: Checkpoint | None
     resumes: bool
+    source: ModelSource | None = None
 
 
 def job_size() -> int:
@@ -47,15 +57,36 @@ def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
     if checkpoint := run.latest():
         _check_resume(settings, run, dataset, checkpoint)
         return Start(checkpoint, resumes=True)
-    if not settings.run.init_from:
-        return Start(None, resumes=False)
-    checkpoint = find_checkpoint(Path(settings.run.init_from).expanduser())
-    problem = f"run.init_from={settings.run.init_from} does not fit this run"
-    if changes := _changes(checkpoint.settings(), settings, _shape_keys(settings)):
-        raise SettingsError(f"{problem}: {'; '.join(changes)}. Use its settings.")
-    if _tokenizer_change(checkpoint, dataset):
-        raise SettingsError(f"{problem}: its tokenizer differs. Use `mome prepare --tokenizer {checkpoint.folder}`.")
-    return Start(checkpoint, resumes=False)
+    config, start = model_config(settings, dataset.vocab_size, dataset.seq_len), Start(None, resumes=False)
+    if settings.run.init_from:
+        start = Start(None, False, _fitting_source(settings.run.init_from, config, dataset))
+    elif settings.train.freeze != "none":
+        raise SettingsError("train.freeze=backbone would keep random weights; name a trained model in run.init_from.")
+    if config.group_size > 1 and not (start.source and start.source.config.group_size > 1):
+        given_groups(settings, config, dataset)
+    if settings.eval.core:
+        read_tasks(Path(settings.eval.core).expanduser())
+    return start
+
+
+def given_groups(settings: Settings, config: ModelConfig, dataset: Dataset) -> np.ndarray:
+    if not settings.memory.groups:
+        raise SettingsError("memory.rows=grouped needs a map in memory.groups; make one with `mome groups`.")
+    path, tokenizer = Path(settings.memory.groups).expanduser(), Tokenizer.load(dataset.tokenizer_path)
+    return read_groups(path, config.vocab_size, config.group_size, tokenizer)
+
+
+def _fitting_source(name: str, config: ModelConfig, dataset: Dataset) -> ModelSource:
+    source = open_model(name)
+    problem = f"run.init_from={name} does not fit this run"
+    if vocabulary_fingerprint(source.tokenizer()) != vocabulary_fingerprint(Tokenizer.load(dataset.tokenizer_path)):
+        raise SettingsError(f"{problem}: its tokenizer differs. Use `mome prepare --tokenizer {source.name}`.")
+    before = shape_settings(source.config)
+    if source.config.memory_kind == "none" and config.baseline != "stem":  # any other can start with no effect
+        del before["memory.kind"]
+    if changes := _changes(before, shape_settings(config)):
+        raise SettingsError(f"{problem}: {'; '.join(changes)}. Leave those settings out, and it takes the model's.")
+    return source
 
 
 def _refuse_to_overwrite(run: RunFolder) -> None:
@@ -72,13 +103,17 @@ def _refuse_to_overwrite(run: RunFolder) -> None:
 
 def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoint: Checkpoint) -> None:
     saved, step = checkpoint.settings(), checkpoint.provenance.step
-    misfits = _changes(saved, settings, _shape_keys(settings)) + _tokenizer_change(checkpoint, dataset)
-    changes = misfits + _changes(saved, settings, ["run.seed", "train.batch_rows"])
+    config, now = model_config(settings, dataset.vocab_size, dataset.seq_len), settings.flat()
+    misfits = _changes(shape_settings(ModelConfig(**checkpoint.provenance.model)), shape_settings(config))
+    if checkpoint.provenance.tokenizer_fingerprint != dataset.tokenizer_fingerprint:
+        misfits.append("data.path has another tokenizer")
+    fixed = ["run.seed", "train.batch_rows", "train.freeze"]
     if settings.run.init_from and Path(settings.run.init_from).resolve() != Path(saved["run.init_from"]).resolve():
-        changes += _changes(saved, settings, ["run.init_from"])
+        fixed.append("run.init_from")
+    changes = misfits + _changes({key: saved[key] for key in fixed}, now)
     if checkpoint.provenance.data_fingerprint != dataset.fingerprint:
         changes.append(f"data.path={settings.data.path} is another data set than {saved['data.path']} was")
-    if settings.train.steps < step:
+    if 0 < settings.train.steps < step:
         changes.append(f"train.steps is {settings.train.steps} but was {saved['train.steps']}, and {step} are done")
     if changes:
         weights = "cannot take weights into another shape or tokenizer" if misfits else f"can start it from {run.path}"
@@ -88,20 +123,6 @@ def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoi
         )
 
 
-def _shape_keys(settings: Settings) -> list[str]:
-    """The keys that decide what the weights are and mean."""
-    keys = [key for key in settings.flat() if key.startswith("model.")] + ["memory.kind", "moe.experts"]
-    if settings.memory.kind != "none":
-        keys += ["memory.slots", "memory.top_k", "memory.rows"]
-        keys += ["memory.bigram_factor"] if settings.memory.rows == "bigram" else []
-    return keys + (["moe.top_k", "moe.shared", "moe.width"] if settings.moe.experts else [])
-
-
-def _changes(saved: dict[str, Any], settings: Settings, keys: list[str]) -> list[str]:
-    now = settings.flat()
-    return [f"{key} is {now[key]!r} but was {saved[key]!r}" for key in keys if now[key] != saved[key]]
-
-
-def _tokenizer_change(checkpoint: Checkpoint, dataset: Dataset) -> list[str]:
-    same = checkpoint.provenance.tokenizer_fingerprint == dataset.tokenizer_fingerprint
-    return [] if same else ["data.path has another tokenizer"]
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    keys = [key for key in before if key in now and key != "model.max_positions"]
+    return [f"{key} is {now[key]!r} but was {before[key]!r}" for key in keys if now[key] != before[key]]

@@ -2,18 +2,29 @@
 
 import tomllib
 from collections.abc import Iterator, Sequence
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
-from megatron_mome.settings.build import build_settings, check_key, parse_values, suggestion
+from megatron_mome.settings.build import build_settings, check_key, merged, parse_values, suggestion
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
+from mome_launch.inherit import inherited_shape
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
 
-def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_BUILT_IN.rglob("*.toml"))}
+@cache
+def built_in_recipes() -> dict[str, dict[str, Any]]:
+    """A file is one recipe, which its first line describes. One in families/ has a table for each of several."""
+    recipes: dict[str, dict[str, Any]] = {}
+    for path in sorted(_BUILT_IN.rglob("*.toml"), key=lambda path: (len(path.parts), path)):
+        text = path.read_text("utf-8")
+        if path.parent.name == "families":
+            recipes |= tomllib.loads(text)
+        else:
+            recipes[path.stem] = tomllib.loads(text) | {"about": text.splitlines()[0].lstrip("# ")}
+    return recipes
 
 
 def settings_from(arguments: Sequence[str]) -> Settings:
@@ -47,37 +58,31 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
 
 
 def load_recipe(recipe: str, overrides: dict[str, Any]) -> Settings:
-    values = given_values(recipe) | overrides
-    return build_settings(values | {"run.dir": values.get("run.dir") or f"runs/{Path(recipe).stem}"})
+    values = merged(given_values(recipe), overrides)
+    values["run.dir"] = values.get("run.dir") or f"runs/{Path(recipe).stem}"
+    return build_settings(inherited_shape(values) | values)
 
 
-def given_values(recipe: str) -> dict[str, Any]:
+def given_values(recipe: str, beside: Path = Path(), extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     """What a recipe and those that it extends state, without defaults."""
-    return _read(_locate(recipe, Path()), ())
-
-
-def _locate(recipe: str, beside: Path) -> Path:
-    known = built_in_recipes()
-    path = known.get(recipe, beside / Path(recipe).expanduser())
-    if not path.exists() or path.is_dir():
+    known, path = built_in_recipes(), beside / Path(recipe).expanduser()
+    if recipe in known:
+        bases, values = _parse({key: value for key, value in known[recipe].items() if key != "about"})
+    elif not path.exists() or path.is_dir():
         raise SettingsError(
             f"{recipe} is neither a file nor a built-in recipe.{suggestion(recipe, known)} `mome recipes` lists those."
         )
-    return path
-
-
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
-    if path.resolve() in extended_by:
+    elif path.resolve() in extended_by:
         raise SettingsError(f"{path} extends itself; remove one of the `extends` lines that lead back to it.")
+    else:
+        bases, values = _read(path)
+    inherited = [given_values(base, path.parent, (*extended_by, path.resolve())) for base in bases]
+    return reduce(merged, [*inherited, values])
+
+
+def _read(path: Path) -> tuple[list[str], dict[str, Any]]:
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        base = content.pop("extends", None)
-        values = dict(_flatten(content))
-        if any(key.endswith(".extends") for key in values):
-            raise SettingsError("`extends` is inside a [section]; move it to the first line.")
-        if base is None and not values:
-            raise SettingsError("it holds no settings. Was it saved?")
-        values = parse_values(values)
+        return _parse(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise SettingsError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
@@ -87,9 +92,17 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
         ) from error
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
-    if base is None:
-        return values
-    return _read(_locate(str(base), path.parent), (*extended_by, path.resolve())) | values
+
+
+def _parse(content: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The recipes that it extends, and its own values."""
+    bases = content.pop("extends", [])
+    values = dict(_flatten(content))
+    if any(key.endswith(".extends") for key in values):
+        raise SettingsError("`extends` is inside a [section]; move it to the first line.")
+    if not bases and not values:
+        raise SettingsError("it holds no settings. Was it saved?")
+    return [str(base) for base in (bases if isinstance(bases, list) else [bases])], parse_values(values)
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from typing import Any, TextIO
 
+from megatron_mome.architecture import describe
+from megatron_mome.evaluation.core import CoreScore
 from megatron_mome.model.size import count_parameters, flops_per_token
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.training.loop import StepResult
@@ -31,14 +33,16 @@ class RunReport(ExitStack):
         self._set_status("running")
         self._introduce(start, last_step)
 
-    def step(self, result: StepResult, validation: Validation | None, durable: bool) -> None:
-        self._metrics.record(result, result.tokens_per_s * self._mfu_per_token_rate, validation)
+    def step(self, result: StepResult, validation: Validation | None, core: CoreScore | None, durable: bool) -> None:
+        self._metrics.record(result, result.tokens_per_s * self._mfu_per_token_rate, validation, core)
         if durable:
             self._metrics.sync()
         self._progress.advance(result, self._mfu_per_token_rate)
         if validation:
             score = validation.score
             self._progress.say(f"step {result.step}  val bpb {score.bpb:.4f} on {score.tokens:,} tokens")
+        if core:
+            self._progress.say(f"step {result.step}  CORE {core.core:.4f} on {sum(core.items.values()):,} items")
 
     def finish(self, state: str) -> dict[str, Any]:
         """The run's summary."""
@@ -52,7 +56,7 @@ class RunReport(ExitStack):
             "parameters": self._parameters,
             "epochs": self._epochs,
             "tokens_per_s": self._progress.tokens_per_s,
-            **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens")},
+            **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens", "core")},
         }
 
     def _set_status(self, state: str) -> None:
@@ -63,10 +67,8 @@ class RunReport(ExitStack):
         session, say = self._session, self._progress.say
         trainer, settings = session.trainer, session.settings
         config, backend, layout = trainer.config, trainer.backend, trainer.layout
-        memory = f"MoME, {config.top_k} of {config.slots} slots" if config.slots else "no memory"
-        if config.experts:
-            memory += f", {config.experts_per_token} of {config.experts} experts"
-        say(f"model  {self._parameters:,} parameters: {config.layers} layers of width {config.width}, {memory}")
+        frozen = "; only the memory is trained" if settings.train.freeze == "backbone" else ""
+        say(f"model  {self._parameters:,} parameters: {describe(config)}{frozen}")
         say(
             f"data   {settings.train.steps:,} steps of {self._step_tokens:,} tokens: "
             f"{self._epochs:.3g} epochs of {session.dataset.train.tokens:,} tokens"
@@ -86,10 +88,10 @@ class RunReport(ExitStack):
                 f"(layers {[len(chunk) for chunk in layout.chunks]}); "
                 f"experts over {layout.expert_size}, tables over {layout.table_group.size}"
             )
-        if start.checkpoint is None:
-            return
-        say(f"{'resuming' if start.resumes else 'starting from the weights of'} {start.checkpoint.folder}")
-        if start.resumes:
+        if start.source:
+            say(f"starting from the weights of {start.source.name}")
+        if start.checkpoint:
+            say(f"resuming {start.checkpoint.folder}")
             before = start.checkpoint.settings()
             for key, value in settings.flat().items():
                 if key.startswith(("train.", "optim.", "moe.balance", "checkpoint.", "eval.")) and value != before[key]:

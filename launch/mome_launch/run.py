@@ -12,6 +12,7 @@ from megatron_mome.errors import DivergedError
 from megatron_mome.parallel.world import World, join_world
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
+from megatron_mome.training.build import with_steps
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.lock import RunLock
 from mome_checkpoints.run_folder import RunFolder
@@ -35,6 +36,7 @@ def train(
     settings: Settings, run: RunFolder, dataset: Dataset, stream: TextIO, wants_stop: Callable[[], bool] = lambda: False
 ) -> tuple[str, dict[str, Any] | None]:
     """Returns how the run ended and, on rank 0, which alone reports, its summary."""
+    settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
     world, backend = join(settings)
     with waking_peers_on_error(world), ExitStack() as stack:
         lock = None
@@ -44,7 +46,7 @@ def train(
             run.remove_partial()
         start = world.gather(find_start(settings, run, dataset) if lock else None)[0]
         assert start is not None
-        if start.checkpoint and start.resumes:
+        if start.checkpoint:
             origin = start.checkpoint.settings()["run.init_from"]
             settings = replace(settings, run=replace(settings.run, init_from=origin))
         session = Session(settings, dataset, start, world, backend)
@@ -80,10 +82,14 @@ def _record(
             result.step == settings.train.steps or _is_due(result.step, settings.eval.every)
         )
         validation = session.validate() if validates and not result.preempted else None
+        scores = settings.eval.core and (
+            result.step == settings.train.steps or _is_due(result.step, settings.eval.core_every)
+        )
+        core = session.score_core() if scores and not result.preempted else None
         saves = last or (_is_due(result.step, settings.checkpoint.every) and not result.skipped)
         if lock and report:
             lock.check()
-            report.step(result, validation, durable=saves)
+            report.step(result, validation, core, durable=saves)
         if not saves:
             session.wait_for_save(only_if_done=True)
         elif settings.checkpoint.background and not last:

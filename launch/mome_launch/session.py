@@ -5,17 +5,25 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from megatron_mome.architecture import model_config
 from megatron_mome.backend import Backend
 from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, held_out_batch
+from megatron_mome.evaluation.core import CoreScore, score_core
+from megatron_mome.evaluation.core_tasks import read_tasks
+from megatron_mome.evaluation.scorers import TrainerScorer
 from megatron_mome.evaluation.usage import MemoryUsage, memory_usage
+from megatron_mome.model.init import is_memory
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
+from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.build import model_config
+from megatron_mome.training.build import with_steps
 from megatron_mome.training.loop import StepResult, run_steps
 from megatron_mome.training.trainer import Trainer
 from mome_checkpoints.background import in_background, snapshot
@@ -25,7 +33,7 @@ from mome_checkpoints.store import load_shards, save_checkpoint
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_data.tokenizer import Tokenizer
-from mome_launch.preflight import Start
+from mome_launch.preflight import Start, given_groups
 
 
 class Validation(NamedTuple):
@@ -37,10 +45,15 @@ class Session:
     """Every rank makes the same calls."""
 
     def __init__(self, settings: Settings, dataset: Dataset, start: Start, world: World, backend: Backend) -> None:
+        settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
         self.settings, self.dataset, self.world = settings, dataset, world
         self.trainer = Trainer(settings, model_config(settings, dataset.vocab_size, dataset.seq_len), world, backend)
         self._order = SampleOrder(dataset.train, settings.run.seed)
-        self._byte_lengths = Tokenizer.load(dataset.tokenizer_path).byte_lengths()
+        self._tokenizer = Tokenizer.load(dataset.tokenizer_path)
+        core = settings.eval.core
+        self._core_tasks = read_tasks(Path(core).expanduser(), (), settings.eval.core_items) if core else []
+        origin = start.checkpoint.provenance if start.checkpoint else start.source
+        self._conventions = origin.conventions if origin else {}
         self.on_saved: Callable[[int], None] = lambda step: None
         self._savers = world.with_new_host_group()
         self._saving: Future[None] | None = None
@@ -61,10 +74,13 @@ class Session:
             # Evenly spaced, so that a part stands for the whole split.
             return val.rows(np.arange(numbers.start, numbers.stop) * len(val) // row_count)
 
-        score = bits_per_byte(self.trainer, rows, row_count, self._byte_lengths)
-        if not self.trainer.tables:
+        score = bits_per_byte(self.trainer, rows, row_count, self._tokenizer.byte_lengths())
+        if not self.trainer.config.slots:
             return Validation(score, {})
         return Validation(score, memory_usage(self.trainer, held_out_batch(self.trainer, rows, row_count, 0)))
+
+    def score_core(self) -> CoreScore:
+        return score_core(self._core_tasks, TrainerScorer(self.trainer), self._tokenizer)
 
     def state(self) -> dict[str, dict[str, Shard]]:
         return {"weights": self.trainer.weights(), "optimizer": self.trainer.optimizer_state()}
@@ -89,7 +105,9 @@ class Session:
     def _provenance(self) -> Provenance:
         trainer, dataset = self.trainer, self.dataset
         fingerprints = dataset.fingerprint, dataset.tokenizer_fingerprint
-        return Provenance(trainer.steps_done, trainer.updates_done, asdict(trainer.config), *fingerprints)
+        return Provenance(
+            trainer.steps_done, trainer.updates_done, asdict(trainer.config), *fingerprints, self._conventions
+        )
 
     def _write(
         self, run: RunFolder, provenance: Provenance, groups: Mapping[str, Mapping[str, Shard]], prune: bool
@@ -101,13 +119,24 @@ class Session:
             self.on_saved(provenance.step)
 
     def _restore(self, start: Start) -> None:
-        trainer = self.trainer
-        if start.checkpoint is None:
-            trainer.initialise()
-            return
-        start.checkpoint.verified(TOKENIZER)  # unused here, but damage to one file makes all suspect
-        load_shards(start.checkpoint, trainer.weights() | (trainer.optimizer_state() if start.resumes else {}))
+        trainer, checkpoint, source = self.trainer, start.checkpoint, start.source
+        weights = trainer.weights()
+        if checkpoint:
+            checkpoint.verified(TOKENIZER)  # unused here, but damage to one file makes all suspect
+            load_shards(checkpoint, weights | trainer.optimizer_state())
+            trainer.steps_done, trainer.updates_done = checkpoint.provenance.step, checkpoint.provenance.updates
+        elif source and source.config.memory_kind != "none":
+            source.fill(weights)
+        else:
+            trainer.initialise(added=source is not None)
+            if source:
+                source.fill({name: shard for name, shard in weights.items() if not is_memory(name)})
+            if trainer.groups is not None:
+                trainer.groups.copy_(self._given_groups())
+        named = trainer.groups is not None and Path(self.settings.memory.groups).expanduser().is_file()
+        if named and not self._given_groups().equal(weights["groups"].tensor):
+            raise SettingsError(f"memory.groups={self.settings.memory.groups} is not the map that the tables learned.")
         trainer.engine.publish()
-        if start.resumes:
-            trainer.steps_done = start.checkpoint.provenance.step
-            trainer.updates_done = start.checkpoint.provenance.updates
+
+    def _given_groups(self) -> torch.Tensor:
+        return torch.from_numpy(given_groups(self.settings, self.trainer.config, self.dataset))

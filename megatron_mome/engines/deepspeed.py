@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_mome.engines.single import Engine, accumulate_in_fp32, assign_owners
 from megatron_mome.engines.stage import Feed
-from megatron_mome.model.transformer import Block
+from megatron_mome.model.block import Block
 from megatron_mome.optim.dense import Owned
 from megatron_mome.parallel.shard import Shard
 

@@ -1,7 +1,7 @@
 """Data, pipeline and expert parallelism on megatron-core, with ZeRO 1 by whole matrices."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class MegatronEngine(Engine):
         with quiet():
             self._schedule_config = TransformerConfig(
                 num_layers=len(layout.chunks),  # it only checks that they divide; our own split may be uneven
-                hidden_size=2 * config.width,  # the state and the embedding cross a boundary together
+                hidden_size=config.boundary_width,
                 num_attention_heads=1,
                 pipeline_model_parallel_size=layout.stages,
                 virtual_pipeline_model_parallel_size=interleave,
@@ -58,38 +58,40 @@ class MegatronEngine(Engine):
                 calculate_per_token_loss=True,  # sum over ranks: the loss arrives divided by the global token count
             )
         self._schedule = get_forward_backward_func()
-        self._published: list[tuple[World, int, Tensor]] = []
+        self._published: list[tuple[World, int, Tensor, bool]] = []
         super().__init__(settings, config, layout, backend)
 
     def forward_backward(self, feed: Feed) -> list[Tensor]:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
-        losses = self._run_schedule(feed, forward_only=False)
+        shape = self.layout.micro_batches, self.layout.micro_rows, self.config.context
+        losses = self._run_schedule(feed, shape, forward_only=False)
         with on_device(self.backend.device):
             for chunk in self._chunks:
                 chunk.finish_grad_sync()
-        if self.layout.stages > 1 and "tied_embedding" in self.parameters:
+        if self.layout.stages > 1 and "tied_embedding" in self.parameters and self.settings.train.freeze == "none":
             # The first and the last stage each hold a copy, and take the same step on it.
             World.of(parallel_state.get_embedding_group()).sum(self._grad_of("tied_embedding"))
         return losses
 
     @torch.no_grad()
-    def evaluate(self, feed: Feed) -> list[Tensor]:
-        return self._run_schedule(feed, forward_only=True)
+    def evaluate(self, feed: Feed, shape: torch.Size) -> list[Tensor]:
+        return self._run_schedule(feed, shape, forward_only=True)
 
     def publish(self) -> None:
         super().publish()
-        for replicas, owner, weights in self._published:
+        for replicas, owner, weights, _ in self._published:
             replicas.broadcast(weights, owner)
+        self._published = [bucket for bucket in self._published if bucket[-1]]  # frozen weights travel once
 
-    def _run_schedule(self, feed: Feed, forward_only: bool) -> list[Tensor]:
+    def _run_schedule(self, feed: Feed, shape: Sequence[int], forward_only: bool) -> list[Tensor]:
         def keep(loss: Tensor) -> tuple[Tensor, int, Tensor]:
             return loss, 0, loss.detach()
 
         def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable]:
             return chunk(next(batches)), keep
 
-        micro_batches, rows = self.layout.micro_batches, self.layout.micro_rows
+        micro_batches, rows, seq = shape
         with on_device(self.backend.device):
             return self._schedule(
                 forward_step_func=forward_step,
@@ -98,7 +100,7 @@ class MegatronEngine(Engine):
                 num_microbatches=micro_batches,
                 # They only shape the boundary tensor, and ours has rows first.
                 seq_length=rows,
-                micro_batch_size=self.config.context,
+                micro_batch_size=seq,
                 forward_only=forward_only,
             )
 
@@ -132,15 +134,16 @@ class MegatronEngine(Engine):
         """
         replicas = World.of(group)
         owners = assign_owners(((name, self.parameters[name]) for name in sorted(names)), replicas.size)
-        buckets: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        buckets: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
         for name, owner in owners.items() if self.settings.parallel.zero else ():
-            buckets[owner, self.parameters[name].dtype].append(self.parameters[name])
-        for (owner, _), parameters in buckets.items():
+            weight = self.parameters[name]
+            buckets[owner, weight.dtype, weight.requires_grad].append(weight)
+        for (owner, _, trained), parameters in buckets.items():
             sizes = [parameter.numel() + -parameter.numel() % _ALIGNMENT for parameter in parameters]
             buffer = parameters[0].new_zeros(sum(sizes))
             for parameter, place in zip(parameters, buffer.split(sizes), strict=True):
                 parameter.data = place[: parameter.numel()].view(parameter.shape)
-            self._published.append((replicas, owner, buffer))
+            self._published.append((replicas, owner, buffer, trained))
         return {name: owner == replicas.rank for name, owner in owners.items()}
 
     def _wrap_stages(self) -> None:
@@ -156,4 +159,5 @@ class MegatronEngine(Engine):
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
     def _grad_of(self, name: str) -> Tensor:
-        return self.parameters[name].main_grad  # type: ignore[attr-defined]
+        parameter: Any = self.parameters[name]
+        return parameter.main_grad if parameter.requires_grad else parameter.new_empty(0)

@@ -9,6 +9,7 @@ from megatron_mome.backend import Backend
 from megatron_mome.engines.compiling import around_compiled_experts, compile_blocks
 from megatron_mome.engines.stage import Feed, Stage
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.init import is_memory
 from megatron_mome.model.ops import Ops
 from megatron_mome.optim.dense import Owned
 from megatron_mome.parallel.layout import Layout
@@ -29,13 +30,20 @@ class Engine:
         self.buffers = {name: value for stage in self.stages for name, value in stage.named_buffers()}
         for stage in self.stages:
             stage.recompute = settings.train.recompute
+            for name, parameter in stage.named_parameters():
+                parameter.requires_grad_(settings.train.freeze == "none" or is_memory(name))
             if backend.compile:
                 compile_blocks(stage.blocks.values(), whole=not config.experts and settings.memory.fetch == "rows")
-        self.owned = self._take_ownership()
+        held = self._take_ownership()
+        self.owned = [item for item in held if self.parameters[item.name].requires_grad]
+        # Kept in fp32 too, so that checkpoints hold them unrounded.
+        self.frozen = [item for item in held if not self.parameters[item.name].requires_grad]
+        self._unpublished = held
 
     def forward_backward(self, feed: Feed) -> list[Tensor]:
         """Leave the step's whole gradients in `owned`. Returns the losses of the micro-batches that ended here."""
-        torch._foreach_zero_([item.grad for item in self.owned])
+        if self.owned:
+            torch._foreach_zero_([item.grad for item in self.owned])
         losses = []
         for batch in feed(self.stages[0].part.layers):
             loss = self.stages[0](batch)
@@ -44,13 +52,14 @@ class Engine:
         return losses
 
     @torch.no_grad()
-    def evaluate(self, feed: Feed) -> list[Tensor]:
-        """Each token's loss, for the micro-batches that ended here."""
+    def evaluate(self, feed: Feed, shape: torch.Size) -> list[Tensor]:
+        """What the last stage gives for each micro-batch. `shape` is [micro-batches, rows, seq]."""
         return [self.stages[0](batch) for batch in feed(self.stages[0].part.layers)]
 
     def publish(self) -> None:
         """Give the model the owners' current fp32 weights. Called once they are set, and after every step."""
-        cast = [item for item in self.owned if self.parameters[item.name].dtype != torch.float32]
+        cast = [item for item in self._unpublished if self.parameters[item.name].dtype != torch.float32]
+        self._unpublished = self.owned
         if cast:
             copies = [self.parameters[item.name].data for item in cast]
             torch._foreach_copy_(copies, [item.weight.tensor for item in cast])
@@ -59,7 +68,7 @@ class Engine:
         return self.backend.kernels.ops
 
     def _take_ownership(self) -> list[Owned]:
-        """The weights that this rank updates."""
+        """The weights that this rank keeps in fp32."""
         return [
             Owned(name, Shard.whole(parameter.data.float()), accumulate_in_fp32(parameter))
             for name, parameter in self.parameters.items()
@@ -68,6 +77,8 @@ class Engine:
 
 def accumulate_in_fp32(parameter: Tensor, total: Tensor | None = None) -> Tensor:
     """An fp32 tensor into which backward passes add the parameter's gradient."""
+    if not parameter.requires_grad:
+        return parameter.new_empty(0)
     summed = torch.zeros_like(parameter, dtype=torch.float32) if total is None else total
 
     def collect(leaf: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Measures of a model: bits per byte, and how its memory is used."""
+"""Measures of a model: bits per byte, CORE, and how its memory is used."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_mome.evaluation.scorers import eagerly
 from megatron_mome.model.memory import Memory
 from megatron_mome.model.read import route
 from megatron_mome.training.batches import Batch
@@ -25,8 +26,7 @@ def memory_usage(trainer: Trainer, batch: Batch) -> dict[int, MemoryUsage]:
     config = trainer.config
     totals = torch.zeros(config.layers, config.slots + 1, dtype=torch.float64, device=batch.targets.device)
     with ExitStack() as stack:
-        if trainer.backend.compile:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(eagerly(trainer))
         for stage in trainer.engine.stages:
             for layer, memory in stage.memories().items():
                 stack.enter_context(_counting(memory, batch.targets, totals[layer]))

@@ -1,13 +1,22 @@
 """Runs a model over a growing sequence, each token once."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
 from megatron_mome.model.attention import Attention
-from megatron_mome.model.rows import NO_TOKEN, token_rows
+from megatron_mome.model.rows import NO_TOKEN
 from megatron_mome.model.transformer import Transformer
 
 _PREFILL_TOKENS = 512
+
+
+class Feeds(Protocol):
+    device: torch.device
+
+    def feed(self, tokens: Tensor) -> Tensor:
+        """Append tokens [n], and return the fp32 logits of the token after them, valid until the next call."""
 
 
 class RingCache:
@@ -18,8 +27,8 @@ class RingCache:
         self.keys, self.values = model.output_matrix.new_zeros(
             2, config.layers, 1, config.kv_heads, capacity, config.head_dim
         )
-        # An empty place holds a position too far back to be seen.
-        self.positions = torch.full((capacity,), -config.context - 1, device=model.output_matrix.device)
+        # An empty place holds a position that no query reaches.
+        self.positions = torch.full((capacity,), 2**40, device=model.output_matrix.device)
         self._places = self.positions[:0]
 
     def reserve(self, positions: Tensor) -> None:
@@ -41,7 +50,8 @@ class Decoder:
         for module in model.modules():
             if isinstance(module, Attention):
                 module.join_in_place()
-        capacity = min(length, model.config.context + _PREFILL_TOKENS)
+        window = model.config.window(model.config.layers - 1)
+        capacity = length if window is None else min(length, window + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._last = torch.full_like(self._seen, NO_TOKEN)
@@ -53,7 +63,6 @@ class Decoder:
 
     @torch.no_grad()
     def feed(self, tokens: Tensor) -> Tensor:
-        """Append tokens [n], and return the fp32 logits of the token after them, valid until the next call."""
         if self._graph is not None and len(tokens) == 1:
             self._token.copy_(tokens)
             self._graph.replay()
@@ -71,8 +80,21 @@ class Decoder:
         positions = self._seen + torch.arange(len(tokens), device=self.device)
         self._seen += len(tokens)
         self._cache.reserve(positions)
-        mask = self.model.visible(positions, self._cache.positions)
-        rows = token_rows(tokens, self.model.config, torch.cat([self._last, tokens[:-1]]))
+        gaps = positions[:, None] - self._cache.positions
+        lookups = self.model.lookups(tokens, torch.cat([self._last, tokens[:-1]]))
         self._last.copy_(tokens[-1:])
-        hidden = self.model(tokens[None], self.model.lookups(rows), positions, mask, self._cache)
+        hidden = self.model(tokens[None], lookups, positions, gaps, self._cache)
         return self.model.logits(hidden[0, -1])
+
+
+class TransformersDecoder:
+    def __init__(self, model: Any) -> None:
+        self.model, self.device = model, model.device
+        self._cache: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def feed(self, tokens: Tensor) -> Tensor:
+        output = self.model(tokens[None], use_cache=True, **self._cache)
+        # Its name differs between models and releases.
+        self._cache = {key: value for key, value in output.items() if key != "logits"}
+        return output.logits[0, -1].float()

@@ -1,19 +1,17 @@
 """Choosing tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from megatron_mome.errors import DivergedError
-from megatron_mome.generation.decoder import Decoder
+from megatron_mome.generation.decoder import Feeds
 from megatron_mome.generation.sampling import Sampling
-from megatron_mome.model.transformer import Transformer
 
 
-def generate(model: Transformer, prompt: Sequence[int], sampling: Sampling, stop_id: int) -> Iterator[int]:
-    """New token ids, up to but without `stop_id`."""
-    decoder = Decoder(model, len(prompt) + sampling.max_tokens)
+def generate(decoder: Feeds, prompt: Sequence[int], sampling: Sampling, stop_ids: Container[int]) -> Iterator[int]:
+    """New token ids, up to but without one of `stop_ids`."""
     generator = torch.Generator(decoder.device).manual_seed(sampling.seed)
     tokens = torch.tensor(prompt, device=decoder.device)
     for index in range(sampling.max_tokens):
@@ -21,7 +19,7 @@ def generate(model: Transformer, prompt: Sequence[int], sampling: Sampling, stop
         if index == 0 and not logits.isfinite().all():
             raise DivergedError("The model's logits are not finite, so its run diverged. Use an earlier checkpoint.")
         tokens = _choose(logits, sampling, generator)
-        if (token := int(tokens)) == stop_id:
+        if (token := int(tokens)) in stop_ids:
             return
         yield token
 

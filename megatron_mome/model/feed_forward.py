@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .baselines import read_rows
 from .config import ModelConfig
 from .dispatch import choice_map
 from .init import role
-from .memory import weight
+from .memory import Lookup, weight
 from .ops import Ops
 from .read import best_indices
 
@@ -26,8 +27,25 @@ class FeedForward(nn.Module):
         self.up = weight(hidden, width)
         self.down = weight(width, hidden)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lookup: Lookup | None = None) -> Tensor:
         return self.compute(x, self.up, self.down)
+
+
+class GatedFeedForward(nn.Module):
+    """SwiGLU. With STEM, the token's table row takes the place of the up projection."""
+
+    def __init__(self, width: int, hidden: int, stem: bool) -> None:
+        super().__init__()
+        self.swish = weight(hidden, width)
+        self.up = None if stem else weight(hidden, width)
+        self.down = weight(width, hidden)
+
+    def forward(self, x: Tensor, lookup: Lookup | None) -> Tensor:
+        gate = F.silu(F.linear(x, self.swish))
+        if self.up is not None:
+            return F.linear(gate * F.linear(x, self.up), self.down)
+        assert lookup is not None
+        return F.linear(gate * read_rows(lookup, gate), self.down)
 
 
 class _ZeroGradIfIdle(torch.autograd.Function):

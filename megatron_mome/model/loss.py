@@ -1,9 +1,10 @@
-"""Cross-entropy on softly capped logits, without ever holding them all in fp32."""
+"""Cross-entropy, without ever holding all logits in fp32. A cap above 0 squashes them softly first."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 LOGIT_CAP = 15.0
@@ -11,12 +12,13 @@ UNSCORED = -1
 
 # Logits computed at once: what fits a CPU's cache, or enough to fill a GPU.
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**31
+_JUDGED_AT_ONCE = 512
 
 CrossEntropy = Callable[[Tensor, Tensor, int, float, bool], Tensor]
 
 
-def cap_logits(logits: Tensor) -> Tensor:
-    return LOGIT_CAP * torch.tanh(logits.float() / LOGIT_CAP)
+def cap_logits(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
 
 
 def capped_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, cap: float, with_grad: bool) -> Tensor:
@@ -25,17 +27,23 @@ def capped_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, cap: 
     Overwrites `logits` [tokens, columns]: with the gradient of the summed loss if `with_grad`.
     """
     scored, index = targets >= 0, targets.clamp(min=0).long()[:, None]
-    # tanh(x) = 2 * sigmoid(2x) - 1, which a CPU computes several times faster.
-    squashed = logits[:, :vocab_size].float().mul_(2 / cap).sigmoid_().mul_(2).sub_(1)
-    # The cap bounds the exponent, so no maximum needs subtracting.
-    shares = squashed.mul(cap).exp_()
-    total = shares.sum(-1, keepdim=True)
-    losses = (total.log() - cap * squashed.gather(1, index)).squeeze(1) * scored
+    shares = logits[:, :vocab_size].float()
+    if cap:
+        # tanh(x) = 2 * sigmoid(2x) - 1, which a CPU computes several times faster.
+        squashed = shares.mul_(2 / cap).sigmoid_().mul_(2).sub_(1)
+        shares = squashed.mul(cap)  # the cap bounds the exponent, so no maximum needs subtracting
+    else:
+        shares.sub_(shares.amax(-1, keepdim=True))
+    chosen = shares.gather(1, index)
+    total = shares.exp_().sum(-1, keepdim=True)
     if with_grad:
         shares.mul_(scored[:, None] / total).scatter_add_(1, index, -scored[:, None].float())
-        torch.addcmul(shares, shares, squashed.square_(), value=-1, out=logits[:, :vocab_size])
+        if cap:
+            torch.addcmul(shares, shares, squashed.square_(), value=-1, out=logits[:, :vocab_size])
+        elif logits.dtype != shares.dtype:
+            logits[:, :vocab_size] = shares
         logits[:, vocab_size:] = 0
-    return losses
+    return (total.log() - chosen).squeeze(1) * scored
 
 
 def token_losses(
@@ -43,8 +51,9 @@ def token_losses(
     head: Tensor,
     targets: Tensor,
     vocab_size: int,
+    cap: float,
     cross_entropy: CrossEntropy = capped_cross_entropy,
-    grads: tuple[Tensor, Tensor] | None = None,
+    grads: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
     """The loss of each of hidden [tokens, width]. `grads`, if given, get the sum's gradients for hidden and head."""
     chunk = max(256, (_GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK) // len(head))
@@ -52,11 +61,22 @@ def token_losses(
     for start in range(0, len(hidden), chunk):
         tokens = slice(start, start + chunk)
         logits = hidden[tokens] @ head.T
-        losses.append(cross_entropy(logits, targets[tokens], vocab_size, LOGIT_CAP, grads is not None))
+        losses.append(cross_entropy(logits, targets[tokens], vocab_size, cap, grads is not None))
         if grads is not None:
             torch.mm(logits, head, out=grads[0][tokens])
-            grads[1].add_(logits.T @ hidden[tokens])
+            if grads[1] is not None:
+                grads[1].add_(logits.T @ hidden[tokens])
     return torch.cat(losses)
+
+
+def judge(to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    """[tokens, 2]: each target's loss, and 1 if another token is likelier. Only scored tokens go through the head."""
+    verdicts = hidden.new_zeros(len(targets), 2, dtype=torch.float32)
+    for places in (targets >= 0).nonzero().flatten().split(_JUDGED_AT_ONCE):
+        logits, wanted = to_logits(hidden[places]).float(), targets[places].long()
+        verdicts[places, 0] = F.cross_entropy(logits, wanted, reduction="none")
+        verdicts[places, 1] = (logits.argmax(-1) != wanted).float()
+    return verdicts
 
 
 class SummedLoss(torch.autograd.Function):
@@ -64,10 +84,16 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cross_entropy: CrossEntropy
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        cap: float,
+        cross_entropy: CrossEntropy,
     ) -> Tensor:
-        grads = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
-        losses = token_losses(hidden, head, targets, vocab_size, cross_entropy, grads)
+        grads = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
+        losses = token_losses(hidden, head, targets, vocab_size, cap, cross_entropy, grads)
         ctx.save_for_backward(*grads)
         return losses.sum(dtype=torch.float64)
 
@@ -76,4 +102,5 @@ class SummedLoss(torch.autograd.Function):
         hidden_grad, head_grad = ctx.saved_tensors
         # With a dimension, so that it promotes the product to fp32 and is not itself rounded to bf16.
         scale = scale.float().view(1)
-        return torch.mul(hidden_grad, scale, out=torch.empty_like(hidden_grad)), head_grad * scale, None, None, None
+        hidden_grad = torch.mul(hidden_grad, scale, out=torch.empty_like(hidden_grad))
+        return hidden_grad, None if head_grad is None else head_grad * scale, None, None, None, None

@@ -3,39 +3,37 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .config import GAINLESS_EPS
 from .dispatch import dispatch_locally
 from .read import memory_read
+from .rotary import rotate
 
-NORM_EPS = torch.finfo(torch.float32).eps
+
+def norm(x: Tensor, gain: Tensor | None = None, eps: float = GAINLESS_EPS) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], None if gain is None else gain.to(x.dtype), eps)
 
 
-def norm(x: Tensor, eps: float = NORM_EPS) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=eps)
+def cut_heads(product: Tensor, heads: int, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Cut the joint projection into q, k, v [..., heads, head_dim] and the rest."""
+    sizes = [count * head_dim for count in (heads, kv_heads, kv_heads)]
+    *parts, rest = product.split([*sizes, product.shape[-1] - sum(sizes)], dim=-1)
+    q, k, v = (part.unflatten(-1, (-1, head_dim)) for part in parts)
+    return q, k, v, rest
 
 
 def split_heads(
     product: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Cut the joint projection into q, k, v [..., heads, head_dim] and the rest. Rotate and norm q and k."""
-    head_dim = 2 * cos.shape[-1]
-    sizes = [count * head_dim for count in (heads, kv_heads, kv_heads)]
-    *parts, rest = product.split([*sizes, product.shape[-1] - sum(sizes)], dim=-1)
-    q, k, v = (part.unflatten(-1, (-1, head_dim)) for part in parts)
-    return norm(_rotate(q, cos, sin), eps), norm(_rotate(k, cos, sin), eps), v, rest
+    """`cut_heads`, with q and k rotated and then normed, as nanochat does."""
+    q, k, v, rest = cut_heads(product, heads, kv_heads, 2 * cos.shape[-1])
+    return norm(rotate(q, cos, sin), eps=eps), norm(rotate(k, cos, sin), eps=eps), v, rest
 
 
 def feed_forward(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.linear(x, up).relu().square(), down)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channels i and i + head_dim / 2 by minus the angle, as nanochat does."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1)
 
 
 class Ops(NamedTuple):

@@ -11,8 +11,16 @@ from .config import ModelConfig
 NO_TOKEN = -1
 
 
-def token_rows(tokens: Tensor, config: ModelConfig, previous: Tensor | None = None) -> Tensor:
-    """The row of each of tokens [..., seq]. `previous` holds the token before each, if the sequence began earlier."""
+def token_rows(
+    tokens: Tensor, config: ModelConfig, previous: Tensor | None = None, groups: Tensor | None = None
+) -> Tensor:
+    """The row of each of tokens [..., seq].
+
+    `previous` holds the token before each, if that is not its neighbour; `groups` each token's group, if it has one.
+    """
+    if config.group_size > 1:
+        assert groups is not None
+        tokens = groups[tokens]
     if not config.bigram_factor:
         return identity_rows(tokens, config.table_shape[0])
     if previous is None:

@@ -2,21 +2,22 @@
 
 import math
 
-import torch
-
 from .config import ModelConfig
 from .feed_forward import is_routed_experts
-from .transformer import Transformer
+from .transformer import unallocated
 
 
 def count_parameters(config: ModelConfig) -> int:
     tables = len(config.table_layers) * math.prod(config.table_shape)
-    return tables + sum(_sizes(config).values())
+    # The paper gives Bigram a scale in every layer, though only the memory layers use theirs.
+    idle_scales = config.layers - len(config.memory_layers) if config.baseline == "bigram" else 0
+    return tables + idle_scales + sum(_sizes(config).values())
 
 
 def flops_per_token(config: ModelConfig) -> int:
     """In training, as the paper counts: lookups, scales and a tied head are free, and attention is not halved."""
-    return block_flops(config) + (0 if config.tied else head_flops(config))
+    final_gain = 0 if config.backbone == "nanochat" else 6 * config.width
+    return block_flops(config) + final_gain + (0 if config.tied else head_flops(config))
 
 
 def head_flops(config: ModelConfig) -> int:
@@ -30,9 +31,10 @@ def block_flops(config: ModelConfig) -> int:
         for name, size in _sizes(config).items()
         if name.startswith("blocks.") and not name.endswith("_scale")
     )
-    return 6 * multiplied + 12 * config.width * config.layers * config.context
+    seen = sum(config.window(layer) or config.context for layer in range(config.layers))
+    return 6 * multiplied + 12 * config.heads * config.head_dim * seen
 
 
 def _sizes(config: ModelConfig) -> dict[str, int]:
-    with torch.device("meta"):
-        return {name: parameter.numel() for name, parameter in Transformer(config).named_parameters()}
+    """Of everything but the tables."""
+    return {name: weight.numel() for name, weight in unallocated(config, tables=False).named_parameters()}

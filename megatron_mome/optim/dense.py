@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_mome.model.init import role
+from megatron_mome.model.init import is_memory, role
 from megatron_mome.optim.adamw import apex_update, dense_update
 from megatron_mome.optim.muon import MuonStack
 from megatron_mome.optim.schedule import Schedule
@@ -29,36 +29,37 @@ class DenseOptimizer:
         self.schedule = schedule
         self.state: dict[str, dict[str, Tensor]] = {}
         self._update = apex_update if use_apex else dense_update
-        self._adam: dict[str, list[Owned]] = defaultdict(list)
-        self._stacks: list[MuonStack] = []
-        matrices: dict[torch.Size, list[Owned]] = defaultdict(list)
+        # Both by whether the weights are the memory's, which may have a rate of its own.
+        self._adam: dict[tuple[str, bool], list[Owned]] = defaultdict(list)
+        self._stacks: list[tuple[MuonStack, bool]] = []
+        matrices: dict[tuple[torch.Size, bool], list[Owned]] = defaultdict(list)
         for item in owned:
             if role(item.name) in schedule.adam_groups:
-                self._adam[role(item.name)].append(item)
+                self._adam[role(item.name), is_memory(item.name)].append(item)
                 self.state[item.name] = {key: torch.zeros_like(item.grad) for key in ("exp_avg", "exp_avg_sq")}
             else:
-                matrices[item.grad.shape].append(item)
-        for shape, items in matrices.items():
+                matrices[item.grad.shape, is_memory(item.name)].append(item)
+        for (shape, _), items in matrices.items():
             size = max(1, _STACK_ELEMENTS // shape.numel())
             for start in range(0, len(items), size):
                 self._add_stack(items[start : start + size], muon_dtype)
 
     def _add_stack(self, items: list[Owned], dtype: torch.dtype) -> None:
         stack = MuonStack([item.weight.tensor for item in items], [item.grad for item in items], dtype)
-        self._stacks.append(stack)
+        self._stacks.append((stack, is_memory(items[0].name)))
         for item, momentum, variance in zip(items, stack.momentum, stack.variance, strict=True):
             self.state[item.name] = {"momentum": momentum, "variance": variance}
 
     def step(self, step: int, update: int) -> None:
         """`step` places the schedule, from 0. `update` counts the steps that were not skipped, from 1."""
-        for stack in self._stacks:
-            stack.step(**self.schedule.muon(step))
-        for group, items in self._adam.items():
+        for stack, in_memory in self._stacks:
+            stack.step(**self.schedule.muon(step, in_memory))
+        for (group, in_memory), items in self._adam.items():
             self._update(
                 [item.weight.tensor for item in items],
                 [self.state[item.name]["exp_avg"] for item in items],
                 [self.state[item.name]["exp_avg_sq"] for item in items],
                 [item.grad for item in items],
                 step=update,
-                **self.schedule.adam(group, step),
+                **self.schedule.adam(group, step, in_memory),
             )

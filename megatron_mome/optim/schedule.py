@@ -32,13 +32,17 @@ class Schedule:
         self.steps = settings.train.steps
         self.warmup, self.warmdown = round(optim.warmup * self.steps), round(optim.warmdown * self.steps)
         self.matrix_lr, self.matrix_decay = optim.matrix_lr * batch, optim.matrix_decay * depth
+        self._backbone_scale = optim.backbone_scale
+        tied_lr = optim.embedding_lr if config.backbone == "llama" else optim.head_lr
         # By parameter role. Every other parameter is a matrix for Muon.
         self.adam_groups = {
             "embedding": AdamGroup(optim.embedding_lr * batch * width),
             "head": AdamGroup(optim.head_lr * batch * width),
-            "tied_embedding": AdamGroup(optim.head_lr * batch * width),
-            "table": AdamGroup(optim.table_lr * batch * width, (0.8, 0.995), optim.table_decay),
+            "tied_embedding": AdamGroup(tied_lr * batch * width),
+            "table": AdamGroup(optim.table_lr * batch * width, (0.8, optim.table_beta), optim.table_decay),
             "router_bias": AdamGroup(optim.vector_lr * batch * width),
+            "gain": AdamGroup(optim.vector_lr * batch * width),
+            "memory_scale": AdamGroup(optim.skip_lr * batch, (0.96, 0.95)),
             "residual_scale": AdamGroup(optim.residual_lr * batch),
             "skip_scale": AdamGroup(optim.skip_lr * batch, (0.96, 0.95)),
         }
@@ -50,14 +54,17 @@ class Schedule:
             return 1.0
         return (self.steps - step) / self.warmdown
 
-    def adam(self, role: str, step: int) -> dict[str, Any]:
+    def adam(self, role: str, step: int, in_memory: bool = True) -> dict[str, Any]:
         group = self.adam_groups[role]
-        lr = group.lr * self.multiplier(step)
+        lr = group.lr * self._factor(step, in_memory)
         return {"lr": lr, "betas": group.betas, "eps": _ADAM_EPS, "weight_decay": group.weight_decay}
 
-    def muon(self, step: int) -> dict[str, float]:
+    def muon(self, step: int, in_memory: bool = True) -> dict[str, float]:
         return {
-            "lr": self.matrix_lr * self.multiplier(step),
+            "lr": self.matrix_lr * self._factor(step, in_memory),
             "momentum": 0.85 + 0.10 * min(step / 300, 1),
             "decay": self.matrix_decay * (1 - step / self.steps),
         }
+
+    def _factor(self, step: int, in_memory: bool) -> float:
+        return self.multiplier(step) * (1.0 if in_memory else self._backbone_scale)

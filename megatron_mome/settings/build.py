@@ -6,8 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields, replace
 from typing import Any, get_args
 
+from megatron_mome.settings.combinations import check_combinations
 from megatron_mome.settings.fields import SettingsError
-from megatron_mome.settings.schema import Settings
+from megatron_mome.settings.schema import ModelSettings, Settings
+
+BUDGETS = ("train.steps", "train.tokens", "train.flops")
+_LISTS = ("parallel.split", "memory.layers", "model.rope_scaling")
+NORM_EPS = {"nanochat": 2.0**-23, "llama": 1e-5, "qwen3": 1e-6}
+# Later rules win.
+_PAPER_TABLE_RULES = {
+    ("model.backbone", "llama"): {"optim.table_lr": 0.1, "optim.table_beta": 0.95},
+    ("memory.kind", "stem"): {"optim.table_lr": 0.3, "optim.table_beta": 0.95, "optim.table_decay": 0.0},
+    ("memory.kind", "bigram"): {"optim.table_decay": 0.0},
+}
 
 
 def all_fields() -> dict[str, Field]:
@@ -27,10 +38,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
-def divisors(number: int) -> list[int]:
-    return [count for count in range(1, number + 1) if number % count == 0]
-
-
 def check_key(key: str) -> Field:
     known = all_fields()
     if key not in known:
@@ -44,28 +51,59 @@ def parse_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _parse(key, value, check_key(key)) for key, value in values.items()}
 
 
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` over `base`. A budget of any kind replaces one of any other."""
+    replaced = BUDGETS if any(changes.get(key) for key in BUDGETS) else ()
+    return {key: value for key, value in base.items() if key not in replaced} | dict(changes)
+
+
+def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, and the defaults that depend on them."""
+    implied: dict[str, Any] = {}
+    for (key, value), defaults in _PAPER_TABLE_RULES.items():
+        implied |= defaults if values.get(key) == value else {}
+    if values.get("train.tokens") or values.get("train.flops"):
+        implied["train.steps"] = 0
+    return implied | dict(values)
+
+
 def build_settings(values: Mapping[str, Any]) -> Settings:
     """Settings with `values` over the defaults, and with sizes that were left at 0 filled in."""
     settings = Settings()
-    for key, value in parse_values(values).items():
+    for key, value in with_implied(parse_values(values)).items():
         section, name = key.split(".")
         settings = replace(settings, **{section: replace(getattr(settings, section), **{name: value})})
-    model = settings.model
-    width = model.width or math.ceil(64 * model.layers / model.head_dim) * model.head_dim
-    settings = replace(settings, model=replace(model, width=width, kv_heads=model.kv_heads or width // model.head_dim))
+    settings = replace(settings, model=_filled(settings.model))
     if settings.moe.experts and not settings.moe.width:
-        even_share = 4 * width / (settings.moe.top_k + settings.moe.shared)
+        even_share = 4 * settings.model.width / (settings.moe.top_k + settings.moe.shared)
         unit = 128 if even_share >= 512 else 8
         settings = replace(settings, moe=replace(settings.moe, width=max(1, round(even_share / unit)) * unit))
-    _check_combinations(settings)
+    check_combinations(settings)
     return settings
+
+
+def _filled(model: ModelSettings) -> ModelSettings:
+    width = model.width or math.ceil(64 * model.layers / model.head_dim) * model.head_dim
+    if not model.heads and width % model.head_dim:
+        rounded = math.ceil(width / model.head_dim) * model.head_dim
+        raise SettingsError(f"model.width={width} is no multiple of model.head_dim={model.head_dim}; try {rounded}.")
+    heads = model.heads or width // model.head_dim
+    hidden = {"nanochat": 4 * width, "llama": math.ceil(8 * width // 3 / 256) * 256, "qwen3": 3 * width}
+    return replace(
+        model,
+        width=width,
+        heads=heads,
+        kv_heads=model.kv_heads or heads,
+        hidden=model.hidden or hidden[model.backbone],
+        norm_eps=model.norm_eps or NORM_EPS[model.backbone],
+    )
 
 
 def _parse(key: str, value: Any, field: Field) -> Any:
     if field.type in (int, float):
         return _parse_number(key, value, field)
     if field.type is str:
-        if key == "parallel.split" and isinstance(value, list):
+        if key in _LISTS and isinstance(value, list):
             return ",".join(map(str, value))
         if not isinstance(value, str):
             raise SettingsError(f"{key}={value!r} must be text; put it in quotes.")
@@ -97,30 +135,3 @@ def _parse_number(key: str, value: Any, field: Field) -> float:
         allowed = f"{least} or more" if most is None else f"a value from {least} to {most}"
         raise SettingsError(f"{key}={value} is out of range; use {allowed}.")
     return number
-
-
-def _check_combinations(settings: Settings) -> None:
-    model, memory, moe, optim = settings.model, settings.memory, settings.moe, settings.optim
-    if model.head_dim % 2:
-        raise SettingsError(f"model.head_dim={model.head_dim} must be even, since rotary positions pair channels.")
-    if model.width % model.head_dim:
-        rounded = math.ceil(model.width / model.head_dim) * model.head_dim
-        raise SettingsError(
-            f"model.width={model.width} is no multiple of model.head_dim={model.head_dim}; try {rounded}."
-        )
-    heads = model.width // model.head_dim
-    if heads % model.kv_heads:
-        raise SettingsError(
-            f"model.kv_heads={model.kv_heads} does not divide the {heads} heads; try one of {divisors(heads)}."
-        )
-    if memory.kind != "none" and memory.top_k > memory.slots:
-        raise SettingsError(f"memory.top_k={memory.top_k} exceeds memory.slots={memory.slots}; lower it or add slots.")
-    if 0 < moe.experts < moe.top_k:
-        raise SettingsError(f"moe.top_k={moe.top_k} exceeds moe.experts={moe.experts}; lower it or add experts.")
-    if moe.experts and (moe.width % 8 or model.width % 8):
-        raise SettingsError(f"moe.width={moe.width} and model.width={model.width} must be multiples of 8 for experts.")
-    if optim.warmup + optim.warmdown > 1:
-        raise SettingsError(
-            f"optim.warmup={optim.warmup} and optim.warmdown={optim.warmdown} are shares of the run "
-            "and add up to more than 1; lower one."
-        )

@@ -2,8 +2,7 @@
 
 import importlib.util
 
-from megatron_mome.settings.build import divisors
-from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.fields import SettingsError, divisors
 from megatron_mome.settings.schema import Settings
 
 
@@ -75,6 +74,11 @@ def _check_engine(settings: Settings, ranks: int) -> None:
     if engine == "deepspeed":
         if parallel.zero == 3 and settings.train.compile == "true":
             raise SettingsError("train.compile=true cannot follow weights that parallel.zero=3 frees; use auto.")
+        if settings.train.freeze != "none":
+            raise SettingsError(
+                "train.freeze=backbone leaves DeepSpeed nothing to shard; use parallel.engine=megatron with "
+                "parallel.zero=1, and parallel.pipeline if the weights do not fit."
+            )
         if parallel.zero == 0:
             raise SettingsError("parallel.zero=0 is not for the deepspeed engine; use 1, 2 or 3, or megatron.")
         for key, size in {"parallel.pipeline": parallel.pipeline, "parallel.expert": parallel.expert}.items():

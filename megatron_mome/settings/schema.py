@@ -1,6 +1,6 @@
 """Every setting of a run, with its default, meaning and range. Defaults are the paper's."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from megatron_mome.settings.data import DataSettings
@@ -12,7 +12,7 @@ class RunSettings:
     dir: str = setting("", "The run's folder; runs/RECIPE if empty")
     seed: int = setting(42, "Fixes the initial weights and the sample order", most=2**63 - 1)
     stop_after: int = setting(0, "Save and stop at this step, with the schedule unchanged; 0 runs to the end")
-    init_from: str = setting("", "A run or checkpoint whose weights a new run starts from")
+    init_from: str = setting("", "A run, checkpoint, export or Hugging Face model whose weights a new run starts from")
     timeout: float = setting(1800.0, "Seconds within which a stalled rank ends the job", least=1, most=10**7)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one")
     sample_prompt: str = setting("", "If set, a finished run prints its continuation of this text")
@@ -20,21 +20,37 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
+    backbone: Literal["nanochat", "llama", "qwen3"] = setting("nanochat", "The family of the blocks")
     layers: int = setting(12, "Transformer blocks", least=1)
     width: int = setting(0, "Channels; 0 is 64 x layers, rounded up to whole heads")
     head_dim: int = setting(128, "Channels of an attention head, and of a memory slot", least=2)
+    heads: int = setting(0, "Query heads; 0 is as many as fill the width")
     kv_heads: int = setting(0, "Key/value heads; 0 is one for each query head")
-    tied: bool = setting(False, "One matrix is both embedding and head, trained at optim.head_lr")
+    hidden: int = setting(0, "Channels inside the dense feed-forward; 0 is the backbone's rule")
+    tied: bool = setting(False, "One matrix is both embedding and head")
+    vocab_size: int = setting(0, "Tokens that the model can predict; 0 follows the data")
+    norm_eps: float = setting(0.0, "RMSNorm's epsilon; 0 is the backbone's")
+    windows: str = setting("L", "nanochat's repeating pattern of layers that see the whole context (L) or half (S)")
+    max_positions: int = setting(0, "The longest input that an export declares; 0 is the data's row length")
+    rope_base: float = setting(10_000.0, "Base of the rotary frequencies", least=1)
+    rope_scaling: str = setting("", "Llama 3's factor, low and high frequency factors and first context: 8,1,4,8192")
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    kind: Literal["none", "mome"] = setting("none", "The memory in every other layer, counted from the last")
+    kind: Literal["none", "mome", "value", "stem", "bigram", "ple"] = setting("none", "MoME, or one of its baselines")
+    layers: str = setting("", "The layers with memory, from 0, such as 1,15; if empty, every other one from the last")
     slots: int = setting(6, "M: slots in a token's row", least=1, most=256)
     top_k: int = setting(2, "K: slots that a head reads; weighted by softmax at 1, by normalised sigmoids above", 1)
-    rows: Literal["identity", "bigram"] = setting(
-        "identity", "identity: a table per layer, by token. bigram: one table, by a hash of the last two tokens"
+    router: Literal["hidden", "value", "token", "random"] = setting(
+        "hidden", "What MoME's router reads; random is a fixed projection of the hidden state"
     )
+    injection: Literal["value", "hidden"] = setting("value", "Whether MoME joins attention's values or the state")
+    rows: Literal["identity", "grouped", "bigram"] = setting(
+        "identity", "A table per layer, by token or by group of tokens; or one table, by a hash of the last two tokens"
+    )
+    group_size: int = setting(2, "Tokens that share a grouped row", least=2, most=4096)
+    groups: str = setting("", "For grouped rows, a map from `mome groups` or from the paper's authors")
     bigram_factor: int = setting(6, "Rows of the bigram table, as a multiple of the vocabulary", least=1, most=8192)
     fetch: Literal["rows", "slots"] = setting("rows", "What ranks send: whole rows before a step, or the picked slots")
 
@@ -50,7 +66,9 @@ class MoeSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = setting(6450, "Optimizer steps; the schedules stretch to it", least=1)
+    steps: int = setting(6450, "Optimizer steps; the schedules stretch to it. 0 with one of the next two")
+    tokens: int = setting(0, "A budget of tokens, in place of steps")
+    flops: float = setting(0.0, "A budget of FLOPs as the paper counts them, in place of steps")
     batch_rows: int = setting(256, "Rows of a step, over all ranks", least=1)
     micro_rows: int = setting(32, "Most rows that a rank computes at once; lower it to save memory", least=1)
     dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")
@@ -60,6 +78,7 @@ class TrainSettings:
     kernels: Literal["auto", "triton", "torch"] = setting(
         "auto", "auto is triton on a GPU or with TRITON_INTERPRET=1, else torch"
     )
+    freeze: Literal["none", "backbone"] = setting("none", "backbone trains only the memory")
     recompute: bool = setting(False, "Keep only each block's input, and run the block again in the backward pass")
 
 
@@ -72,9 +91,11 @@ class OptimSettings:
     head_lr: float = setting(0.004, "AdamW's rate for the output head")
     table_lr: float = setting(0.2, "AdamW's rate for memory tables")
     table_decay: float = setting(0.001, "AdamW's weight decay for memory tables")
-    vector_lr: float = setting(0.02, "AdamW's rate for router biases")
+    table_beta: float = setting(0.995, "AdamW's second beta for memory tables", most=0.99999)
+    vector_lr: float = setting(0.02, "AdamW's rate for norm gains and router biases")
+    backbone_scale: float = setting(1.0, "A factor on every rate outside the memory, to spare a pretrained model")
     residual_lr: float = setting(0.005, "AdamW's rate for each block's scale on the residual stream")
-    skip_lr: float = setting(0.5, "AdamW's rate for each block's scale on the embedding")
+    skip_lr: float = setting(0.5, "AdamW's rate for each block's scale on the embedding, and Bigram's or PLE's")
     warmup: float = setting(0.0, "Share of the steps over which rates rise", most=1)
     warmdown: float = setting(0.4, "Share of the steps over which rates fall to zero", most=1)
     clip: float = setting(0.0, "Largest global gradient norm; 0 does not clip")
@@ -86,6 +107,9 @@ class OptimSettings:
 class EvalSettings:
     every: int = setting(500, "Steps between validations; 0 validates only at the end")
     tokens: int = setting(20_971_520, "Most tokens of a validation, rounded up to rows; 0 takes them all")
+    core: str = setting("", "The CORE bundle, as a zip file or folder; if set, the run also scores CORE")
+    core_every: int = setting(2000, "Steps between CORE scores; 0 scores only at the end")
+    core_items: int = setting(500, "Most items of each CORE task during a run; 0 takes them all")
 
 
 @dataclass(frozen=True)
@@ -112,7 +136,7 @@ class ParallelSettings:
 @dataclass(frozen=True)
 class Settings:
     run: RunSettings = RunSettings()
-    data: DataSettings = DataSettings()
+    data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = ModelSettings()
     memory: MemorySettings = MemorySettings()
     moe: MoeSettings = MoeSettings()

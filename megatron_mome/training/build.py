@@ -1,10 +1,12 @@
-"""From settings to a model's shape, an engine and tables."""
+"""From settings to a number of steps, an engine and tables."""
 
 from dataclasses import replace
 
+from megatron_mome.architecture import model_config
 from megatron_mome.backend import Backend
 from megatron_mome.engines.single import Engine
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.size import flops_per_token
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
@@ -12,19 +14,13 @@ from megatron_mome.tables.slots import SlotFetchedTable
 from megatron_mome.tables.table import ShardedTable
 
 
-def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConfig:
-    model, memory, moe = settings.model, settings.memory, settings.moe
-    config = ModelConfig(
-        vocab_size, seq_len, model.layers, model.width, model.head_dim, model.kv_heads, tied=model.tied
-    )
-    if memory.kind != "none":
-        factor = memory.bigram_factor if memory.rows == "bigram" else 0
-        config = replace(config, slots=memory.slots, top_k=memory.top_k, bigram_factor=factor)
-    if moe.experts:
-        config = replace(
-            config, experts=moe.experts, experts_per_token=moe.top_k, shared_experts=moe.shared, expert_width=moe.width
-        )
-    return config
+def with_steps(settings: Settings, vocab_size: int, seq_len: int) -> Settings:
+    """With a budget of tokens or FLOPs turned into train.steps."""
+    train = settings.train
+    if train.steps:
+        return settings
+    tokens = train.tokens or train.flops / flops_per_token(model_config(settings, vocab_size, seq_len))
+    return replace(settings, train=replace(train, steps=max(1, round(tokens / (train.batch_rows * seq_len)))))
 
 
 def build_engine(settings: Settings, config: ModelConfig, layout: Layout, backend: Backend) -> Engine:

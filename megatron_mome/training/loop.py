@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from torch.profiler import record_function
 
 from megatron_mome.errors import DivergedError
+from megatron_mome.training.batches import Batch
 from megatron_mome.training.trainer import Trainer
 
 # Maps sample numbers to their token rows [n, seq + 1].
@@ -36,13 +38,18 @@ def run_steps(
     The caller logs, evaluates and saves between steps, off the steps' clock.
     """
     batcher, skips = trainer.batcher, 0
-    upcoming = batcher.prepare(samples(batcher.samples(trainer.steps_done)))
+
+    @record_function("mome/data")
+    def prepare(index: int) -> Batch:
+        return batcher.prepare(samples(batcher.samples(index)))
+
+    upcoming = prepare(trainer.steps_done)
     for index in range(trainer.steps_done, last_step):
         started, batch = time.perf_counter(), upcoming
         totals = trainer.compute_gradients(batch, wants_stop)
         if index + 1 < last_step:
             # The host plans the next step while the GPU still works on this one.
-            upcoming = batcher.prepare(samples(batcher.samples(index + 1)))
+            upcoming = prepare(index + 1)
         norm, loss, stoppers = totals.tolist()
         loads = trainer.loads.tolist() if trainer.config.experts else []
         skips = 0 if trainer.apply_gradients(norm) else skips + 1

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from megatron_mome.backend import Backend
 from megatron_mome.engines.stage import Feed, MicroBatch
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.init import initialise_rows
+from megatron_mome.model.init import initialise_rows, is_memory
 from megatron_mome.model.memory import Lookup
 from megatron_mome.optim.dense import DenseOptimizer
 from megatron_mome.optim.norm import reduce_norm
@@ -23,7 +24,7 @@ from megatron_mome.training.build import build_engine, build_tables
 
 
 class Trainer:
-    """Its weights are unset until `initialise`, or until `weights()` are filled and `engine.publish` is called."""
+    """Its weights are unset until `weights()` are filled, as `initialise` does, and `engine.publish` is called."""
 
     def __init__(self, settings: Settings, config: ModelConfig, world: World, backend: Backend) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
@@ -31,7 +32,9 @@ class Trainer:
         self.engine = build_engine(settings, config, self.layout, backend)
         self.tables = build_tables(settings, config, self.layout, backend)
         readers = [table.readers for table in self.tables.values()]
-        self.batcher = Batcher(settings.train.batch_rows, config, readers, self.layout, backend)
+        # With grouped rows, each token's group. It is among the `weights()`.
+        self.groups = torch.empty(config.vocab_size, dtype=torch.int32) if config.group_size > 1 else None
+        self.batcher = Batcher(settings.train.batch_rows, config, readers, self.layout, backend, self.groups)
         self.schedule = Schedule(settings, config)
         self.optimizer = DenseOptimizer(self.engine.owned, self.schedule, backend.dtype, settings.optim.adam == "apex")
         # The tokens that chose each expert in the last step, over all ranks.
@@ -40,16 +43,25 @@ class Trainer:
         self.skipped_last = False
         self.updates_done = 0  # skipped steps do not count towards Adam's bias correction
 
-    def initialise(self) -> None:
+    def initialise(self, added: bool = False) -> None:
+        """Set the weights but for `groups`. With `added`, only the memory's, and so that it has no effect yet."""
         for name, shard in self.weights().items():
-            initialise_rows(shard.tensor, shard.first_row, shard.shape, name, self.config.width, self.settings.run.seed)
-        self.engine.publish()
+            if name != "groups" and (is_memory(name) or not added):
+                place = shard.tensor, shard.first_row, shard.shape
+                initialise_rows(*place, name, self.config, self.settings.run.seed, added)
 
     def compute_gradients(self, batch: Batch, wants_stop: Callable[[], bool] = lambda: False) -> Tensor:
         """The first half of a step. Returns [global norm, loss, ranks that want to stop], on the device."""
-        losses = self.engine.forward_backward(self._fetch(batch, loads=self.loads.zero_()))
-        for table in self.tables.values():
-            table.return_grad()
+        feed = self._fetch(batch, loads=self.loads.zero_())
+        with record_function("mome/compute"):
+            losses = self.engine.forward_backward(feed)
+        with record_function("mome/return"):
+            for table in self.tables.values():
+                table.return_grad()
+        return self._sum_up(losses, wants_stop)
+
+    @record_function("mome/norm")
+    def _sum_up(self, losses: list[Tensor], wants_stop: Callable[[], bool]) -> Tensor:
         grads = [item.weight.beside(item.grad) for item in self.engine.owned]
         grads += [table.shard(table.grad) for table in self.tables.values()]
         loss = torch.stack([self.loads.new_zeros(()), *losses]).sum()
@@ -59,6 +71,7 @@ class Trainer:
         self.loads = totals[3:].view(self.loads.shape)
         return totals[:3]
 
+    @record_function("mome/optimizer")
     def apply_gradients(self, norm: float) -> bool:
         """The second half. With a non-finite norm it changes only the step count, and returns False."""
         if finite := math.isfinite(norm):
@@ -70,7 +83,7 @@ class Trainer:
             for item in self.engine.owned if scale != 1 else ():
                 item.grad.mul_(scale)
             self.optimizer.step(self.steps_done, self.updates_done)
-            for stage in self.engine.stages:
+            for stage in self.engine.stages if self.settings.train.freeze == "none" else ():
                 for layer, mixture in stage.mixtures().items():
                     mixture.rebalance(self.loads[layer], self.settings.moe.balance_rate)
         self.steps_done += 1
@@ -79,13 +92,18 @@ class Trainer:
         return finite
 
     def evaluate(self, batch: Batch) -> Tensor | None:
-        """The loss of each of `batch.targets`, flat and 0 where unscored. Only the last stage has them."""
-        losses = self.engine.evaluate(self._fetch(batch, loads=None))
+        """The loss of each of `batch.targets`, flat and 0 where unscored. Only the last stage has them.
+
+        For branched rows, `judge`'s verdicts.
+        """
+        losses = self.engine.evaluate(self._fetch(batch, loads=None), batch.inputs.shape)
         return torch.cat(losses) if losses else None
 
     def weights(self) -> dict[str, Shard]:
-        """The fp32 weights that this rank updates, by name."""
-        shards = {item.name: item.weight for item in self.engine.owned}
+        """The fp32 weights that this rank keeps, by name."""
+        shards = {item.name: item.weight for item in (*self.engine.owned, *self.engine.frozen)}
+        if self.groups is not None:
+            shards["groups"] = Shard.whole(self.groups, self.world.rank == 0)
         shards |= {name: Shard.whole(bias, self.layout.data_rank == 0) for name, bias in self.engine.buffers.items()}
         return shards | {name: table.shard(table.weight) for name, table in self.tables.items()}
 
@@ -104,6 +122,7 @@ class Trainer:
         grads = {f"{item.name}:grad": item.weight.beside(item.grad.clone()) for item in self.engine.owned}
         return grads | {f"{name}:grad": table.shard(table.dense_grad()) for name, table in self.tables.items()}
 
+    @record_function("mome/fetch")
     def _fetch(self, batch: Batch, loads: Tensor | None) -> Feed:
         """Fetch the working sets, before a schedule starts. A micro-batch copies its rows only when its turn comes."""
         for table in self.tables.values():
@@ -120,6 +139,10 @@ class Trainer:
                 for name, group in readers.items():
                     lent = self.tables[name].lookups(batch.plan.micro_batches[index], len(group))
                     lookups.update(zip(group, lent, strict=True))
-                yield MicroBatch(inputs, targets, lookups, batch.scored_tokens, loads)
+                micro_batch = MicroBatch(inputs, targets, lookups, batch.scored_tokens, loads)
+                if batch.branches is not None:
+                    rows = batch.branches.at(index)
+                    micro_batch = micro_batch._replace(positions=rows.positions, gaps=rows.gaps())
+                yield micro_batch
 
         return feed

@@ -10,7 +10,7 @@ from megatron_mome.generation.decoder import Decoder
 from mome_checkpoints.run_folder import RunFolder
 from mome_launch.check import compare_with_one_process, record_step, relative_error
 from runs import arguments_for, losses, metrics, mome, needs_deepspeed, open_session, train
-from test_model import EVERYTHING, random_model
+from variants import EVERYTHING, random_model
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"model__layers": 2, "model__width": 256, "model__head_dim": 128, "train__micro_rows": 6}

@@ -7,7 +7,8 @@ from ahead_of_time import SHARED_MEMORY_LIMIT, compile_launches
 from kernel_cases import DEVICE, quiet_numpy
 
 from megatron_mome.model import ops
-from megatron_mome.model.attention import rotary_table
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.rotary import rotary_table
 from mome_kernels import loss, mlp, picks, rotary
 from mome_launch.check import relative_error
 
@@ -38,15 +39,17 @@ def assert_matches_twin(fused, twin, inputs, options, limit):
 @pytest.mark.parametrize(("dtype", "limit"), DTYPES)
 @pytest.mark.parametrize(("tokens", "vocab", "columns"), [(7, 331, 384), (3, 5000, 5056), (4, 64, 64), (0, 5, 8)])
 @pytest.mark.parametrize("scale", [10, 1e4])
-def test_cross_entropy(dtype, limit, tokens, vocab, columns, scale):
+@pytest.mark.parametrize("cap", [15.0, 0.0])
+def test_cross_entropy(dtype, limit, tokens, vocab, columns, scale, cap):
     logits = random(tokens, columns, dtype=dtype, scale=10)
     logits[:, ::5] *= scale / 10
     targets = torch.linspace(-1, vocab - 1, tokens, device=DEVICE).int()
     exact = logits.double().requires_grad_()
-    expected = F.cross_entropy(15 * (exact[:, :vocab] / 15).tanh(), targets.long(), ignore_index=-1, reduction="none")
+    capped = cap * (exact / cap).tanh() if cap else exact
+    expected = F.cross_entropy(capped[:, :vocab], targets.long(), ignore_index=-1, reduction="none")
     expected.sum().backward()
-    assert relative_error(loss.capped_cross_entropy(logits, targets, vocab, 15.0, False), expected) < 1e-5
-    assert relative_error(loss.capped_cross_entropy(logits, targets, vocab, 15.0, True), expected) < 1e-5
+    assert relative_error(loss.capped_cross_entropy(logits, targets, vocab, cap, False), expected) < 1e-5
+    assert relative_error(loss.capped_cross_entropy(logits, targets, vocab, cap, True), expected) < 1e-5
     assert relative_error(logits, exact.grad) < limit
 
 
@@ -57,7 +60,7 @@ def test_cross_entropy(dtype, limit, tokens, vocab, columns, scale):
 )
 def test_split_heads(dtype, limit, batch, seq, heads, kv_heads, head_dim, rest):
     product = random(batch, seq, (heads + 2 * kv_heads) * head_dim + rest, dtype=dtype)
-    angles = rotary_table(torch.arange(5, 5 + seq, device=DEVICE), head_dim, dtype)
+    angles = rotary_table(torch.arange(5, 5 + seq, device=DEVICE), ModelConfig(1, 1, 1, 1, head_dim, 1), dtype)
     assert_matches_twin(rotary.split_heads, ops.split_heads, [product], (*angles, heads, kv_heads, 0.01), limit)
 
 
@@ -83,7 +86,7 @@ def test_picked_slots_are_the_ones_that_the_router_chooses(tokens, slots, top_k)
 
 def test_they_trace_without_a_graph_break():
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    angles = rotary_table(torch.arange(5, device=DEVICE), 8, dtype)
+    angles = rotary_table(torch.arange(5, device=DEVICE), ModelConfig(1, 1, 1, 1, 8, 1), dtype)
 
     def both(x, up, down):
         return tuple(2 * part for part in rotary.split_heads(mlp.feed_forward(x, up, down), *angles, 1, 1, 0.01))

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
+from megatron_mome.architecture import model_config
 from megatron_mome.backend import Backend
 from megatron_mome.model.init import initialise_rows
-from megatron_mome.model.memory import Memory
+from megatron_mome.model.memory import memory_for
 from megatron_mome.optim.schedule import Schedule
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import ParallelSettings, Settings
 from megatron_mome.training.batches import Batcher
-from megatron_mome.training.build import build_tables, model_config
+from megatron_mome.training.build import build_tables
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_launch.hardware import device_name, peak_memory, reset_peak_memory
@@ -58,20 +59,19 @@ def _run(settings: Settings, dataset: Dataset, steps: int, world: World, backend
     """This rank's bytes sent per step, its peak memory over what it held before, and its median step."""
     config = model_config(settings, dataset.vocab_size, dataset.seq_len)
     layout, schedule = Layout(settings, config, world), Schedule(settings, config)
-    config = replace(config, layers=1)
+    config = replace(config, layers=1, memory_at=(), router="hidden")
     before = reset_peak_memory(backend.device)
     ((name, table),) = build_tables(settings, config, layout, backend).items()
-    initialise_rows(table.weight, table.owned.start, table.shape, name, config.width, settings.run.seed)
-    batcher = Batcher(settings.train.batch_rows, config, [table.readers], layout, backend)
+    initialise_rows(table.weight, table.owned.start, table.shape, name, config, settings.run.seed)
+    groups = torch.arange(config.vocab_size) // config.group_size
+    batcher = Batcher(settings.train.batch_rows, config, [table.readers], layout, backend, groups)
     order = SampleOrder(dataset.train, settings.run.seed)
-    memory = Memory(config.width, config.kv_heads, config.slots, config.top_k, backend.kernels.ops.read).to(
-        backend.device
-    )
+    memory = memory_for(config, backend.kernels.ops.read).to(backend.device)
     torch.nn.init.zeros_(memory.router_bias)
 
     # Random logits spread the picks evenly, which is the worst case for slot fetches.
     tokens, generator = layout.micro_rows * config.context, torch.Generator(backend.device).manual_seed(world.rank)
-    values = torch.randn(tokens, config.kv_heads, config.head_dim, generator=generator, device=backend.device).to(
+    values = torch.randn(tokens, config.kv_heads, table.shape[2], generator=generator, device=backend.device).to(
         backend.dtype
     )
     logits = torch.randn(tokens, config.kv_heads * (config.slots + 1), generator=generator, device=backend.device)
@@ -81,7 +81,7 @@ def _run(settings: Settings, dataset: Dataset, steps: int, world: World, backend
         plan = batcher.prepare(dataset.train.rows(order.rows(samples.start, samples.stop))).plan
         table.fetch(plan, with_grad=True)
         for rows in plan.micro_batches:
-            memory.inject(values, logits, *table.lookups(rows, 1)).backward(values)
+            memory.inject(values, logits, table.lookups(rows, 1)[0]).backward(values)
         table.return_grad()
         table.update(step=step + 1, **schedule.adam("table", 0))
         torch.get_device_module(backend.device).synchronize()

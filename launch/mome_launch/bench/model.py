@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from megatron_mome.architecture import model_config
 from megatron_mome.backend import choose_backend
 from megatron_mome.generation.decoder import Decoder
 from megatron_mome.model.init import initialise
 from megatron_mome.model.size import flops_per_token
-from megatron_mome.model.transformer import Transformer
+from megatron_mome.model.transformer import unallocated
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
-from megatron_mome.training.build import model_config
 from mome_data.dataset import Dataset
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.preflight import Start
@@ -25,6 +25,7 @@ from mome_launch.session import Session
 
 # Enough to compile, and to leave the zeros that some weights start from, on which a GPU runs faster.
 _WARM_UP = 3
+_SCHEDULE_STEPS = 1000
 _PROMPT_TOKENS, _DECODED_TOKENS = 128, 64
 
 
@@ -34,9 +35,7 @@ def time_training(recipes: Mapping[str, Settings], dataset: Dataset, steps: int)
     sessions = {}
     for name, settings in recipes.items():
         check_layout(settings, 1)
-        settings = replace(
-            settings, train=replace(settings.train, steps=max(settings.train.steps, _WARM_UP + steps + 1))
-        )
+        settings = replace(settings, train=replace(settings.train, steps=max(_SCHEDULE_STEPS, _WARM_UP + steps + 1)))
         sessions[name] = Session(settings, dataset, Start(None, resumes=False), world, choose_backend(settings))
     loops = {name: session.steps(session.settings.train.steps) for name, session in sessions.items()}
     seconds = _take_turns({name: partial(next, loop) for name, loop in loops.items()}, steps, backend.device)
@@ -60,12 +59,13 @@ def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int
 
     def decoding(settings: Settings) -> Callable[[], object]:
         config = model_config(settings, dataset.vocab_size, dataset.seq_len)
-        with backend.device:
-            model = Transformer(config, backend.kernels.ops)
-        model.compute_in(backend.dtype)
-        model.add_tables()
+        model = unallocated(config, backend.kernels.ops)
+        model.allocate(backend.device, backend.dtype)
         for name, parameter in model.state_dict().items():
-            initialise(parameter, name, config.width)
+            if name == "groups":
+                parameter.copy_(torch.arange(config.vocab_size) // config.group_size)
+            else:
+                initialise(parameter, name, config)
         decoder = Decoder(model, length)
         decoder.feed(tokens[:_PROMPT_TOKENS])
         runs = iter(tokens[_PROMPT_TOKENS:].split(_DECODED_TOKENS))

@@ -72,8 +72,8 @@ def bench_exchange(
     from mome_launch.bench.text import bench_dataset
     from mome_launch.preflight import job_size
 
-    if len(names) > 1 or settings.memory.kind == "none" or (nproc or job_size()) < 2:
-        raise SettingsError("mome bench exchange needs one recipe with a memory, and --nproc 2 or more, or torchrun.")
+    if len(names) > 1 or settings.memory.kind != "mome" or (nproc or job_size()) < 2:
+        raise SettingsError("mome bench exchange needs one recipe with MoME, and --nproc 2 or more, or torchrun.")
     dataset = bench_dataset(data)
     if nproc:
         from mome_launch.torchrun import launch_ranks

@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 
 import typer
 
-from megatron_mome.settings.build import all_fields
+from megatron_mome.settings.build import all_fields, merged, with_implied
 from megatron_mome.settings.schema import Settings
 from mome_launch.output import JsonFlag, print_json
 from mome_launch.recipe_files import built_in_recipes, given_values, load_recipe, one_recipe
@@ -19,15 +19,18 @@ def recipes(
     """List the built-in recipes, or print all settings of one as commented TOML."""
     if arguments:
         recipe, overrides = one_recipe(arguments)
-        values = load_recipe(recipe, overrides).flat()
+        settings = load_recipe(recipe, overrides)
+        if as_json and not settings.train.steps and settings.data.corpus != "any":
+            from megatron_mome.training.build import with_steps
+
+            settings = with_steps(settings, 32_768, 2048)
+        values = settings.flat()
         # As given, so that in an edited copy the folder and the sizes left at 0 are worked out anew.
-        text = _as_toml(Settings().flat() | given_values(recipe) | overrides)
+        text = _as_toml(Settings().flat() | with_implied(merged(given_values(recipe), overrides)))
     else:
-        # A built-in recipe's first line describes it.
-        values = {
-            name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in built_in_recipes().items()
-        }
-        text = "\n".join(f"{name:<24} {description}" for name, description in values.items())
+        # The others are parts for recipes to extend.
+        values = {name: recipe["about"] for name, recipe in built_in_recipes().items() if "about" in recipe}
+        text = "\n".join(f"{name:<28} {description}" for name, description in values.items())
     if as_json:
         print_json(values)
     else:

@@ -44,15 +44,13 @@ def train(arguments: RecipeArguments, as_json: JsonFlag = False) -> None:
 
 
 def _sample(settings: Settings, run: str) -> str:
-    from pathlib import Path
-
     from megatron_mome.backend import choose_backend
     from megatron_mome.generation.sampling import Sampling
-    from mome_checkpoints.run_folder import find_checkpoint
     from mome_launch.continuation import continue_text
+    from mome_launch.models import load_any
 
     prompt = settings.run.sample_prompt
-    return prompt + "".join(continue_text(find_checkpoint(Path(run)), prompt, Sampling(), choose_backend(settings)))
+    return prompt + "".join(continue_text(load_any(run, choose_backend(settings)), prompt, Sampling()))
 
 
 def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
@@ -61,6 +59,7 @@ def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
         print(f"\nSaved and stopped at step {summary['step']} of {summary['steps']}. Run it {how} to go on.")
         return
     score = f" Validation: {summary['val_bpb']:.4f} bits per byte (bpb)." if summary["val_bpb"] is not None else ""
+    score += f" CORE: {summary['core']:.4f}." if summary["core"] is not None else ""
     print(f"\nFinished {summary['step']:,} steps.{score}")
     if "sample" in summary:
         print(f"\nSample:\n{summary['sample']}")
@@ -68,6 +67,7 @@ def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
     print(
         "\nTry next:\n"
         f"  mome generate {run} {shlex.quote(settings.run.sample_prompt or 'The')} --seed 1\n"
+        f"  mome export {run} --out {shlex.quote(summary['run'] + '-hf')}\n"
         f"  tensorboard --logdir {run}"
     )
     if settings.data.path.startswith("builtin:"):

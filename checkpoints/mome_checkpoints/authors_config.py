@@ -1,0 +1,104 @@
+"""The `model_config` of a checkpoint from the paper's authors, as a ModelConfig."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.settings.build import NORM_EPS
+from mome_checkpoints.errors import CheckpointError
+
+_BACKBONES = {
+    "gpt": "nanochat",
+    "bigram_engram_gpt": "nanochat",
+    "stemgpt_350m": "llama",
+    "qwen3_0p5b": "qwen3",
+    "qwen3_0p5b_stem": "qwen3",
+}
+# What older files mean by leaving a key out.
+_DEFAULTS: dict[str, Any] = {
+    "window_pattern": "SSSL",
+    "weight_tying": False,
+    "moe_ve_gate_nl": "sigmoid",
+    "moe_ve_router_input": "value",
+    "moe_ve_slot_mapping": "none",
+    "moe_ve_slot_index_mode": "token",
+    "moe_ve_bigram_slot_factor": 1,
+    "moe_ve_network_shared_table": False,
+    "moe_ve_per_head_table": False,
+    "moe_ve_gate_type": "linear",
+}
+_FEED_FORWARD = {"nanochat": "mlp.c_proj", "llama": "feed_forward.w2", "qwen3": "mlp.down_proj"}
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def authors_config(meta: dict[str, Any], shapes: Shapes) -> ModelConfig:
+    """What the tensors show is taken from them."""
+    stated = _DEFAULTS | {key: value for key, value in meta["model_config"].items() if value is not None}
+    backbone = _BACKBONES[_one_of(meta.get("model_type", "gpt"), "model_type", list(_BACKBONES))]
+    nanochat, width, heads = backbone == "nanochat", stated["n_embd"], stated["n_head"]
+    config = ModelConfig(
+        vocab_size=stated["vocab_size"],
+        context=stated["sequence_len"],
+        layers=stated["n_layer"],
+        width=width,
+        head_dim=(not nanochat and stated.get("head_dim")) or width // heads,
+        heads=heads,
+        kv_heads=stated.get("n_kv_head", heads),
+        hidden=shapes[f"transformer.h.0.{_FEED_FORWARD[backbone]}.weight"][1],
+        tied=not nanochat and stated["weight_tying"],
+        backbone=backbone,
+        norm_eps=NORM_EPS[backbone],
+        windows=stated["window_pattern"].upper() if nanochat else "L",
+    )
+    if max(_layers_with(shapes, "transformer.h.", 2)) >= config.layers:
+        raise ValueError("it has layers past n_layer")
+    gated = _layers_with(shapes, ".ve_gate.weight", 2)
+    if any(key.startswith("embed_value_moe.") for key in shapes):
+        return _with_mome(replace(config, memory_at=gated), stated)
+    if gated:
+        return replace(config, baseline="value", memory_at=gated)
+    if "bigram_lambdas" in shapes:
+        factor = shapes["bigram_engram_embedding.embedding.weight"][0] // config.padded_vocab
+        layers = _layers_with(shapes, "bigram_engram_gates.", 1)
+        return replace(config, baseline="bigram", bigram_factor=factor, memory_at=layers)
+    if "stem_embeddings.0.weight" in shapes:
+        with_up = _layers_with(shapes, ".feed_forward.w3." if backbone == "llama" else ".mlp.up_proj.", 2)
+        return replace(config, baseline="stem", memory_at=tuple(sorted(set(range(config.layers)) - set(with_up))))
+    return config
+
+
+def _with_mome(config: ModelConfig, stated: dict[str, Any]) -> ModelConfig:
+    def chosen(key: str, *choices: Any) -> Any:
+        return _one_of(stated[key], key, choices)
+
+    always_on, top_k, slots = map(int, stated["moe_ve_setting"].split("_"))
+    _one_of(always_on, "an always-on slot in moe_ve_setting", [0])
+    chosen("moe_ve_gate_nl", "softmax" if top_k == 1 else "sigmoid-norm")
+    chosen("moe_ve_per_head_table", False)
+    chosen("moe_ve_gate_type", "linear")
+    bigram = chosen("moe_ve_slot_index_mode", "token", "bigram") == "bigram"
+    chosen("moe_ve_network_shared_table", bigram)
+    grouped = chosen("moe_ve_slot_mapping", "none", *([] if bigram else ["table"])) == "table"
+    return replace(
+        config,
+        slots=slots,
+        top_k=top_k,
+        router=chosen("moe_ve_router_input", "hidden", "value"),
+        bigram_factor=stated["moe_ve_bigram_slot_factor"] if bigram else 0,
+        group_size=-(-config.vocab_size // stated["moe_ve_slot_vocab_size"]) if grouped else 1,
+    )
+
+
+def _layers_with(shapes: Shapes, part: str, place: int) -> tuple[int, ...]:
+    return tuple(sorted(int(key.split(".")[place]) for key in shapes if part in key))
+
+
+def _one_of(value: Any, what: str, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise CheckpointError(
+            f"This checkpoint has {what} = {value!r}, which none of the paper's models uses with its other settings. "
+            f"Only {' or '.join(map(repr, choices))} can be imported."
+        )
+    return value

@@ -1,0 +1,33 @@
+"""Writes any model as a run with one checkpoint, at step 0."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor
+
+from megatron_mome.architecture import shape_settings
+from megatron_mome.parallel.shard import Shard
+from megatron_mome.parallel.world import World
+from megatron_mome.settings.build import build_settings
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.manifest import TOKENIZER, Provenance
+from mome_checkpoints.run_folder import RunFolder
+from mome_checkpoints.source import ModelSource
+from mome_checkpoints.store import save_checkpoint
+from mome_checkpoints.streamed import new_folder, streamed_weights
+
+
+def import_model(source: ModelSource, out: Path) -> None:
+    config, tokenizer = source.config, source.tokenizer()
+    if tokenizer.vocab_size > config.vocab_size:
+        raise CheckpointError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, and {source.name} only {config.vocab_size:,}."
+        )
+    settings = build_settings(shape_settings(config)).flat()
+    provenance = Provenance(0, 0, asdict(config), "", tokenizer.fingerprint, source.conventions)
+    weights = {weight.name: Shard.whole(cast(Tensor, weight)) for weight in streamed_weights(source)}
+    with new_folder(out) as folder:
+        (folder / TOKENIZER).write_bytes(tokenizer.json.encode())
+        save_checkpoint(RunFolder(folder), provenance, {"weights": weights}, settings, folder / TOKENIZER, World())
+        (folder / TOKENIZER).unlink()

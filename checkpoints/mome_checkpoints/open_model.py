@@ -1,0 +1,32 @@
+"""Finds out what a MODEL argument is."""
+
+from pathlib import Path
+
+from mome_checkpoints import authors, hub_format
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.run_folder import RunFolder, find_checkpoint
+from mome_checkpoints.source import CheckpointSource, ModelSource
+
+
+def open_model(name: str, tokenizer: str | None = None, groups: Path | None = None) -> ModelSource:
+    """A run, a checkpoint, an export, a Llama or Qwen3 model, or a checkpoint of the paper's authors.
+
+    Only the last has a use for `tokenizer` and `groups`. Nothing in the model's files is ever run.
+    """
+    path = Path(name).expanduser()
+    if not path.exists() and _may_be_on_the_hub(name):
+        path = hub_format.download(name)
+    if (path / hub_format.CONFIG).is_file() and not RunFolder(path).steps() and not authors.weights_in(path):
+        return hub_format.open_folder(path, name)
+    try:
+        return CheckpointSource.of(find_checkpoint(path))
+    except CheckpointError:
+        if not authors.weights_in(path):
+            raise
+    return authors.open_checkpoint(path, tokenizer, groups)
+
+
+def _may_be_on_the_hub(name: str) -> bool:
+    """A slip in a local path should not be sent to the Hub."""
+    owner, *rest = name.split("/")
+    return len(rest) <= 1 and owner[:1].isalnum() and not (rest and Path(owner).exists())

@@ -1,0 +1,74 @@
+"""A stored model in any format, under our weight names. Opening one reads no weights and needs no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from megatron_mome.model.config import ModelConfig
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.manifest import TOKENIZER, Checkpoint
+from mome_data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_mome.parallel.shard import Shard
+
+
+@dataclass
+class ModelSource(ABC):
+    name: str
+    config: ModelConfig
+    # A pretrained model's chat template, special tokens and generation settings: see `conventions.py`.
+    conventions: dict[str, Any]
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def fill(self, shards: Mapping[str, "Shard"]) -> None:
+        """Copy in the rows that the shards stand for, and touch no others."""
+
+
+@dataclass
+class CheckpointSource(ModelSource):
+    checkpoint: Checkpoint
+    _verified: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "CheckpointSource":
+        provenance = checkpoint.provenance
+        return cls(str(checkpoint.folder), ModelConfig(**provenance.model), provenance.conventions, checkpoint)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.checkpoint.verified(TOKENIZER))
+
+    def fill(self, shards: Mapping[str, "Shard"]) -> None:
+        from mome_checkpoints.store import load_shards
+
+        load_shards(self.checkpoint, shards, self._verified)
+
+
+class ConvertedSource(ModelSource):
+    """Weights in another program's files, which may lack the rows that pad the vocabulary."""
+
+    @abstractmethod
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Of one of our weights in those files; None if it is not there."""
+
+    @abstractmethod
+    def read(self, name: str, rows: slice) -> "Tensor": ...
+
+    def fill(self, shards: Mapping[str, "Shard"]) -> None:
+        for name, shard in shards.items():
+            stored, (rows, *others) = self.stored_shape(name), shard.shape
+            unpadded = self.config.vocab_size if rows == self.config.padded_vocab else rows
+            if stored not in ((rows, *others), (unpadded, *others)):
+                found = "lacks it" if stored is None else f"has {list(stored)}"
+                raise CheckpointError(f"By its config, {self.name} needs {name} as {list(shard.shape)}, but {found}.")
+            assert stored is not None
+            target, count = shard.tensor.detach(), max(0, min(len(shard.tensor), stored[0] - shard.first_row))
+            if count:
+                target[:count] = self.read(name, slice(shard.first_row, shard.first_row + count))
+            target[count:] = 0

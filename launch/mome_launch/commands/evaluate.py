@@ -1,0 +1,59 @@
+"""`mome eval`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from megatron_mome.settings.fields import SettingsError
+from mome_launch.commands.check import Ranks
+from mome_launch.commands.options import Device, Dtype, Model, backend_for
+from mome_launch.failure import end_with_launcher, under_torchrun
+from mome_launch.output import JsonFlag, print_json
+
+
+def evaluate(
+    model: Model,
+    bpb: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Text as for `mome prepare`, or a prepared data set; may be repeated."),
+    ] = None,
+    core: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="eval_bundle.zip, or its folder.")] = None,
+    tasks: Annotated[str, typer.Option(help="CORE tasks, with commas between them.", show_default="all")] = "",
+    max_items: Annotated[int, typer.Option(min=0, help="Most items of each CORE task; 0 is all.")] = 0,
+    max_tokens: Annotated[int, typer.Option(min=0, help="Most tokens for --bpb; 0 is all.")] = 0,
+    seq_len: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in a row of text.", show_default="the model's, up to 2048")
+    ] = None,
+    text_field: Annotated[str, typer.Option(help="The JSON field or Parquet column that holds the text.")] = "text",
+    nproc: Ranks = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model: bits per byte on any text, and the CORE benchmark."""
+    end_with_launcher()
+    if not (bpb or core) or (tasks and not core):
+        raise SettingsError("Say what to score: --bpb TEXT, or --core BUNDLE with or without --tasks.")
+    from megatron_mome.evaluation.core_tasks import read_tasks
+
+    chosen = read_tasks(core.expanduser(), tasks.replace(",", " ").split(), max_items) if core else []
+    if nproc and not under_torchrun():
+        from mome_launch.torchrun import launch_ranks
+
+        raise typer.Exit(launch_ranks(sys.argv[1:], nproc, as_json=False))
+    from mome_launch.scoring import TextChoice, score_model
+
+    text = TextChoice(bpb, text_field, seq_len, max_tokens) if bpb else None
+    if (result := score_model(model, backend_for(device, dtype), text, chosen)) is not None:
+        print_json(result) if as_json else _print(result)
+
+
+def _print(result: dict[str, Any]) -> None:
+    for label, accuracy in result["tasks"].items():
+        print(f"{label:<34} {accuracy:.4f}  {result['correct'][label]:,} of {result['items'][label]:,}")
+    if result["tasks"]:
+        print(f"{'CORE':<34} {result['core']:.4f}  over {len(result['tasks'])} task(s)")
+    if result["bpb"] is not None:
+        print(f"{result['bpb']:.4f} bits per byte on {result['tokens']:,} tokens, in rows of {result['seq_len']:,}")

@@ -1,0 +1,24 @@
+"""Arguments that several commands share."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megatron_mome.settings.build import build_settings
+
+if TYPE_CHECKING:
+    from megatron_mome.backend import Backend
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, one of its checkpoints, an export or a Hugging Face model.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Dtype = Annotated[str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), bf16 or fp32.")]
+
+
+def backend_for(device: str, dtype: str) -> "Backend":
+    settings = build_settings({"run.device": device, "train.dtype": dtype})
+    from megatron_mome.backend import choose_backend
+
+    return choose_backend(settings, int(os.environ.get("LOCAL_RANK", 0)))

@@ -1,0 +1,76 @@
+"""Loads what a command's MODEL argument names: with our code if it can be converted, else with transformers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_mome.backend import Backend
+from megatron_mome.evaluation.scorers import ModelScorer, Scorer, TransformersScorer
+from megatron_mome.generation.decoder import Decoder, Feeds, TransformersDecoder
+from megatron_mome.parallel.world import World
+from mome_checkpoints.conventions import stop_ids
+from mome_checkpoints.errors import CheckpointError, UnsupportedModelError
+from mome_checkpoints.load_model import load_model
+from mome_checkpoints.open_model import open_model
+from mome_checkpoints.source import ModelSource
+
+
+class OwnModel:
+    def __init__(self, source: ModelSource, backend: Backend) -> None:
+        self.source, self.codec = source, source.tokenizer()
+        self.module = load_model(source, backend)
+        self.context = source.config.context
+        self.stop_ids = {self.codec.bos_id, *stop_ids(source.conventions)}
+
+    def scorer(self, world: World) -> Scorer:
+        return ModelScorer(self.module, world)
+
+    def decoder(self, length: int) -> Feeds:
+        return Decoder(self.module, length)
+
+
+class TransformersModel:
+    def __init__(self, name: str, backend: Backend) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        try:
+            options: dict[str, Any] = {"trust_remote_code": False}
+            self.codec = TransformersCodec(transformers.AutoTokenizer.from_pretrained(name, **options))
+            self.module: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=backend.dtype, **options)
+        except (ValueError, OSError) as error:
+            raise CheckpointError(f"transformers cannot load {name} as a causal model: {error}") from error
+        self.module.to(backend.device)
+        self.context = getattr(self.module.config.get_text_config(), "max_position_embeddings", 2048)
+        self.stop_ids = {self.codec.bos_id, *stop_ids({"generation": self.module.generation_config.to_diff_dict()})}
+
+    def scorer(self, world: World) -> Scorer:
+        return TransformersScorer(self.module, world)
+
+    def decoder(self, length: int) -> Feeds:
+        if length > self.context:
+            raise CheckpointError(f"This model reads at most {self.context:,} tokens; lower --max-tokens.")
+        return TransformersDecoder(self.module)
+
+
+class TransformersCodec:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.bos_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        if self.bos_id is None:
+            raise ValueError("its tokenizer has no start or end token to begin a document with")
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+AnyModel = OwnModel | TransformersModel
+
+
+def load_any(name: str, backend: Backend) -> AnyModel:
+    try:
+        return OwnModel(open_model(name), backend)
+    except UnsupportedModelError:
+        return TransformersModel(name, backend)

@@ -1,0 +1,84 @@
+"""Scores a stored model, as one rank of `mome eval` sees it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megatron_mome.backend import Backend
+from megatron_mome.errors import DivergedError
+from megatron_mome.evaluation.core import Progress, score_core
+from megatron_mome.evaluation.core_tasks import Task
+from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
+from megatron_mome.parallel.world import World, join_world
+from mome_checkpoints.group_map import vocabulary_fingerprint
+from mome_data.dataset import Dataset
+from mome_data.errors import DataError
+from mome_data.manifest import MANIFEST_NAME
+from mome_data.tokenizer import Tokenizer
+from mome_launch.models import AnyModel, load_any
+from mome_launch.preflight import job_size
+from mome_launch.stages import show_stages
+from mome_launch.texts import read_texts
+
+_LONGEST_DEFAULT_ROW = 2048
+
+
+class TextChoice(NamedTuple):
+    sources: Sequence[str]
+    text_field: str
+    seq_len: int | None
+    most_tokens: int
+
+
+def score_model(name: str, backend: Backend, text: TextChoice | None, tasks: Sequence[Task]) -> dict[str, Any] | None:
+    """Each rank holds the whole model. Rank 0 gets the result."""
+    world = join_world(backend.device, timedelta(hours=1)) if job_size() > 1 else World()
+    model = load_any(name, backend)
+    scorer = model.scorer(world)
+    result: dict[str, Any] = {"model": name, "bpb": None, "core": None, "tasks": {}}
+    with show_stages() if world.rank == 0 else nullcontext(lambda *_: None) as progress:
+        if text:
+            rows, seq_len = text_rows(text, model, progress)
+            bpb, tokens = score_text(rows, seq_len, scorer, model.codec.bos_id)
+            if not tokens:
+                raise DataError(f"{', '.join(text.sources)} holds no text.")
+            if not math.isfinite(bpb):
+                raise DivergedError("The model's loss is not finite, so its run diverged. Use an earlier checkpoint.")
+            result |= {"bpb": bpb, "tokens": tokens, "bytes": rows.text_bytes, "seq_len": seq_len}
+        if tasks:
+            score = score_core(tasks, scorer, model.codec, progress)
+            result |= score._asdict() | {"tasks": score.accuracies}
+    world.leave()
+    return result if world.rank == 0 else None
+
+
+def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[TextRows | StoredRows, int]:
+    """The rows, and their length."""
+    path = Path(text.sources[0]).expanduser()
+    folder = path.parent if path.name in ("train", "val") and not (path / MANIFEST_NAME).exists() else path
+    if len(text.sources) > 1 or not (folder / MANIFEST_NAME).exists():
+        seq_len = text.seq_len or min(model.context, _LONGEST_DEFAULT_ROW)
+        documents = read_texts(text.sources, text.text_field, lambda share: progress("Scoring text", share))
+        return TextRows(documents, model.codec, seq_len, text.most_tokens), seq_len
+    dataset = Dataset(folder)
+    tokenizer, split = (
+        Tokenizer.load(dataset.tokenizer_path),
+        dataset.train if path == folder / "train" else dataset.val,
+    )
+    if not isinstance(model.codec, Tokenizer) or len({*map(vocabulary_fingerprint, (model.codec, tokenizer))}) > 1:
+        raise DataError(f"{folder} holds the tokens of another tokenizer than the model's; give the text itself.")
+    if split is None or text.seq_len not in (None, dataset.seq_len):
+        raise DataError(f"{folder} has no validation rows of that length; give {folder / 'train'}, or the text itself.")
+    count = min(len(split), -(-text.most_tokens // dataset.seq_len) or len(split))
+
+    def rows() -> Iterator[np.ndarray]:
+        for index in range(count):
+            progress("Scoring text", index / count)
+            yield split.rows(np.array([index]))[0]
+
+    return StoredRows(rows(), tokenizer.byte_lengths()), dataset.seq_len

@@ -1,0 +1,1 @@
+"""What a model has learned: which tokens are alike, and how it routes."""

@@ -1,0 +1,27 @@
+"""A model in memory as a stored one."""
+
+from dataclasses import dataclass
+
+from mome_checkpoints.source import ConvertedSource
+from mome_data.tokenizer import Tokenizer
+from variants import random_model
+
+
+@dataclass
+class MemorySource(ConvertedSource):
+    model: object
+    data: object
+
+    def tokenizer(self):
+        return Tokenizer.load(self.data / "tokenizer.json")
+
+    def stored_shape(self, name):
+        return tuple(self.model.state_dict()[name].shape)
+
+    def read(self, name, rows):
+        return self.model.state_dict()[name][rows]
+
+
+def random_source(data, **changes):
+    model = random_model(vocab_size=331, **changes).requires_grad_(False)
+    return MemorySource("random", model.config, {}, model, data)

@@ -1,0 +1,177 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from sources import random_source
+
+from mome_checkpoints import streamed
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.export import export_model
+from mome_checkpoints.importing import import_model
+from mome_checkpoints.load_model import load_model
+from mome_checkpoints.open_model import open_model
+from mome_data.tokenizer import Tokenizer
+from mome_launch.check import relative_error
+from runs import CPU, ENV, LargestTensor, assert_same_bits, mome, stored_tensors, train
+from variants import VARIANTS
+
+TEXT = "café <|bos|> 12345\r\n  x"
+# `.ci/run` puts transformers 4.57 here.
+OLD_RELEASE = Path(sys.prefix, "transformers4")
+TOKENS = torch.randint(330, (2, 46), generator=torch.manual_seed(1))
+
+
+@pytest.fixture(scope="module")
+def exports(data, tmp_path_factory):
+    """By variant: the source and its export, in several files."""
+    folder = tmp_path_factory.mktemp("exports")
+    sources = {name: random_source(data, **changes) for name, changes in VARIANTS.items()}
+    for name, source in sources.items():
+        export_model(source, folder / name, torch.float32, 100_000)
+    return {name: (source, folder / name) for name, source in sources.items()}
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("private-place")
+    train(data, folder / "run", memory__rows="bigram", moe__experts=3, train__steps=6)
+    assert mome("export", folder / "run", "--out", folder / "hf").returncode == 0
+    return folder
+
+
+@pytest.fixture(scope="module", params=["installed", "4.57"])
+def checked_alone(request, exports, trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    env = ENV | {"HF_MODULES_CACHE": str(folder), "HF_HUB_OFFLINE": "1"}
+    if request.param == "4.57":
+        if not OLD_RELEASE.exists() and not os.environ.get("CI"):
+            pytest.skip("needs transformers 4.57, which .ci/run installs")
+        env["PYTHONPATH"] = str(OLD_RELEASE)
+    models = {name: (source.model, path) for name, (source, path) in exports.items()}
+    models["trained"] = load_model(open_model(str(trained / "run")), CPU), trained / "hf"
+    cases = {name: (str(path), TOKENS, model.logits(model(TOKENS))) for name, (model, path) in models.items()}
+    torch.save(cases, folder / "cases")
+    command = [sys.executable, Path(__file__).with_name("alone.py"), folder / "cases", trained / "hf", TEXT]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
+    assert "newly initialized" not in done.stderr and "MISSING" not in done.stderr
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert results["version"].startswith(transformers.__version__ if request.param == "installed" else "4.57")
+    return results | {"card": done.stdout}
+
+
+@pytest.mark.parametrize("name", [*VARIANTS, "trained"])
+def test_transformers_alone_gives_our_logits_in_every_way_of_decoding(checked_alone, name):
+    errors = dict(checked_alone[name])
+    stock = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+    assert errors.pop("class") == stock.get(name, "MomeForCausalLM")
+    assert {way: error for way, error in errors.items() if not error < 1e-5} == {}
+
+
+def test_the_tokenizer_and_the_cards_snippet_work_alone(checked_alone, data):
+    tokenizer = Tokenizer.load(data / "tokenizer.json")
+    assert checked_alone["ids"] == [tokenizer.bos_id, *tokenizer.encode(TEXT)]
+    assert checked_alone["card"].startswith("The")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_an_export_imports_to_the_same_model_and_runs_none_of_its_code(exports, name, tmp_path):
+    source, export = exports[name]
+    hostile = tmp_path / "hostile"
+    hostile.mkdir()
+    for file in export.iterdir():
+        (hostile / file.name).write_bytes(b"raise SystemExit" if file.suffix == ".py" else file.read_bytes())
+    import_model(open_model(str(hostile)), tmp_path / "run")
+    model = load_model(open_model(str(tmp_path / "run")), CPU)
+    assert torch.equal(model.logits(model(TOKENS)), source.model.logits(source.model(TOKENS)))
+    export_model(open_model(str(hostile)), tmp_path / "again", torch.float32, 100_000)
+    assert not any(b"SystemExit" in file.read_bytes() for file in (tmp_path / "again").iterdir())
+
+
+def test_an_export_holds_the_runs_weights_and_none_of_its_paths(trained, data):
+    stored = {f"model.{name}": tensor for name, tensor in stored_tensors(trained / "run").items() if ":" not in name}
+    assert_same_bits(load_file(trained / "hf/model.safetensors"), stored)
+    for file in (trained / "hf").iterdir():
+        assert not any(place.encode() in file.read_bytes() for place in (trained.name, data.parent.name, sys.prefix))
+
+
+def test_no_table_is_ever_whole_in_memory(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(streamed, "BLOCK_ELEMENTS", 10_000)
+    source = random_source(data, bigram_factor=40)
+    import_model(source, tmp_path / "run")
+    with LargestTensor(views=False) as largest:
+        export_model(open_model(str(tmp_path / "run")), tmp_path / "hf", torch.bfloat16, 10**9)
+    stored = load_file(tmp_path / "hf/model.safetensors")
+    assert largest.size <= 40_000 < source.model.table.nbytes / 50
+    assert torch.equal(stored["model.table"], source.model.table.bfloat16())
+    assert stored["model.blocks.0.skip_scale"].dtype == torch.float32
+
+
+def test_a_failed_export_leaves_nothing_and_no_folder_is_overwritten(data, tmp_path):
+    source = random_source(data)
+    source.model.head[5, 5] = 1e6
+    with pytest.raises(CheckpointError, match=r"head is not finite in torch\.float16"):
+        export_model(source, tmp_path / "hf", torch.float16, 10**9)
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(CheckpointError, match="not an empty folder"):
+        export_model(source, tmp_path, torch.float32, 10**9)
+
+
+def test_an_export_works_in_a_pipeline_and_in_bf16(exports):
+    source, export = exports["experts_bigram_rows"]
+    generate = transformers.pipeline("text-generation", str(export), trust_remote_code=True, device="cpu")
+    ids = torch.tensor([generate.tokenizer("The").input_ids])
+    following = generate.tokenizer.decode(source.model.logits(source.model(ids))[0, -1].argmax())
+    assert generate("The", max_new_tokens=1, do_sample=False)[0]["generated_text"] == "The" + following
+    source, export = exports["llama_mome"]
+    halved = transformers.AutoModelForCausalLM.from_pretrained(export, trust_remote_code=True, dtype=torch.bfloat16)
+    assert 1e-4 < relative_error(halved(TOKENS).logits, source.model.logits(source.model(TOKENS))) < 0.1
+
+
+@pytest.mark.parametrize("name", ["grouped", "experts_bigram_rows"])
+def test_transformers_trainer_tunes_an_export_and_we_read_the_result(exports, name, tmp_path):
+    source, export = exports[name]
+    model = transformers.AutoModelForCausalLM.from_pretrained(export, trust_remote_code=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export, trust_remote_code=True)
+    before = model(TOKENS, labels=TOKENS).loss
+    expected = torch.nn.functional.cross_entropy(source.model.logits(source.model(TOKENS))[:, :-1].mT, TOKENS[:, 1:])
+    assert before.item() == pytest.approx(expected.item(), rel=1e-5)
+    options = {"max_steps": 2, "learning_rate": 1e-3, "gradient_checkpointing": True, "report_to": [], "use_cpu": True}
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    trainer = transformers.Trainer(
+        model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows, processing_class=tokenizer
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "tuned")
+    assert model.eval()(TOKENS, labels=TOKENS).loss < before - 0.01
+    tuned = load_model(open_model(str(tmp_path / "tuned")), CPU)
+    assert relative_error(tuned.logits(tuned(TOKENS)), model(TOKENS).logits) < 1e-5
+    table = next(iter(source.config.table_layers))
+    assert not torch.equal(tuned.get_parameter(table), source.model.get_parameter(table))
+
+
+def test_lm_evaluation_harness_scores_an_export(exports, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    import lm_eval.tasks
+
+    source, export = exports["mome"]
+    (tmp_path / "items.jsonl").write_text(json.dumps({"question": "A name is", "choices": ["bound", "a class"]}))
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "items.jsonl")}}
+    task |= {"test_split": "train", "output_type": "multiple_choice", "doc_to_text": "question"}
+    task |= {"doc_to_choice": "choices", "doc_to_target": 0, "metric_list": [{"metric": "acc"}]}
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    arguments = {"pretrained": str(export), "trust_remote_code": True}
+    result = lm_eval.simple_evaluate("hf", arguments, [task], device="cpu", task_manager=manager, bootstrap_iters=0)
+    tokenizer = source.tokenizer()
+    ids = torch.tensor([[tokenizer.bos_id, *tokenizer.encode("A name is bound")]])
+    scores = source.model.logits(source.model(ids))[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    expected = scores[len(tokenizer.encode("A name is")) :].sum()
+    assert float(result["samples"]["local"][0]["filtered_resps"][0][0]) == pytest.approx(float(expected), rel=1e-4)
