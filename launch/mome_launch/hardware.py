@@ -9,16 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_mome.backend import Backend
-
-# Dense bf16 FLOP/s by NVIDIA's data sheets. The first name that a card's name contains applies.
-_DATA_SHEET = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-}
+from mome_launch.gpus import gpu_called
 
 
 def device_name(device: torch.device) -> str:
@@ -46,9 +37,9 @@ def reset_peak_memory(device: torch.device) -> int:
 
 def peak_flops(backend: Backend) -> float:
     """Of one rank: the data sheet's figure for a known card in bf16, else the best of a few matrix products."""
-    listed = [rate for name, rate in _DATA_SHEET.items() if name in device_name(backend.device)]
-    if listed and backend.dtype == torch.bfloat16:
-        return listed[0]
+    gpu = gpu_called(device_name(backend.device))
+    if gpu and backend.dtype == torch.bfloat16:
+        return gpu.flops
     size = 4096 if backend.device.type == "cuda" else 512
     matrix = torch.linspace(-1, 1, size * size, device=backend.device).view(size, size).to(backend.dtype)
     seconds = []

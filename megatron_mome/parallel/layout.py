@@ -1,6 +1,7 @@
 """Each rank's place in the job: its pipeline stage, share of the batch, experts and table group."""
 
 import math
+from functools import cache
 from itertools import accumulate, pairwise
 
 from megatron_mome.model.config import ModelConfig
@@ -11,14 +12,14 @@ from megatron_mome.settings.layout import explicit_split
 from megatron_mome.settings.schema import Settings
 
 
-class Layout:
-    """Ranks are in megatron-core's order: neighbours share experts, then a stage. Making one is a collective."""
+class Placement:
+    """Ranks are in megatron-core's order: neighbours share experts, then a stage. It needs no running job."""
 
-    def __init__(self, settings: Settings, config: ModelConfig, world: World) -> None:
+    def __init__(self, settings: Settings, config: ModelConfig, rank: int, ranks: int) -> None:
         parallel = settings.parallel
-        self.world, self.stages, self.expert_size = world, parallel.pipeline, parallel.expert
-        self.data_size = world.size // self.stages
-        self.stage, self.data_rank = divmod(world.rank, self.data_size)
+        self.stages, self.expert_size, self.table_size = parallel.pipeline, parallel.expert, parallel.table or ranks
+        self.data_size = ranks // self.stages
+        self.stage, self.data_rank = divmod(rank, self.data_size)
 
         most_rows = math.ceil(settings.train.batch_rows / self.data_size)
         # A pipeline needs a micro-batch for each stage to be busy, and the interleaved schedule a multiple of that.
@@ -36,14 +37,20 @@ class Layout:
             for index in range(self.stage, len(self.chunks), self.stages)
         ]
 
-        size = parallel.table or world.size
+    def stage_of(self, layer: int) -> int:
+        return next(index % self.stages for index, chunk in enumerate(self.chunks) if layer in chunk)
+
+
+class Layout(Placement):
+    """A placement with its process groups. Making one is a collective."""
+
+    def __init__(self, settings: Settings, config: ModelConfig, world: World) -> None:
+        super().__init__(settings, config, world.rank, world.size)
+        self.world, size = world, self.table_size
         self.table_group = world.split([range(first, first + size) for first in range(0, world.size, size)])
         # The owners of one range of rows in each copy of a table.
         replicas = [range(first, world.size, size) for first in range(size)]
         self.table_replicas = world.split(replicas) if size < world.size else World()
-
-    def stage_of(self, layer: int) -> int:
-        return next(index % self.stages for index, chunk in enumerate(self.chunks) if layer in chunk)
 
     def table_group_stages(self) -> list[int]:
         """The stage of each rank of this rank's table group."""
@@ -51,6 +58,7 @@ class Layout:
         return [rank // self.data_size for rank in range(first, first + self.table_group.size)]
 
 
+@cache
 def balanced_split(config: ModelConfig, chunks: int) -> list[int]:
     """Layers per chunk that make the costliest chunk cheapest. The last has the head too, or the head alone."""
     if chunks == 1:

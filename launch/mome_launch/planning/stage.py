@@ -1,0 +1,39 @@
+"""One pipeline stage of a run that has not started: what the formulas for its memory and traffic share."""
+
+import math
+
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.optim.schedule import Schedule
+from megatron_mome.parallel.layout import Placement
+from megatron_mome.settings.layout import engine_name
+from megatron_mome.settings.schema import Settings
+from mome_launch.planning.dense import dense_sizes
+from mome_launch.planning.rows import RowCounter
+
+FP32 = 4
+
+
+class PlannedStage(Placement):
+    def __init__(self, settings: Settings, config: ModelConfig, counter: RowCounter, stage: int, ranks: int) -> None:
+        super().__init__(settings, config, stage * ranks // settings.parallel.pipeline, ranks)
+        self.settings, self.config, self.ranks = settings, config, ranks
+        train = settings.train
+        on_cpu = train.dtype == "auto" and settings.run.device == "cpu"
+        self.itemsize = FP32 if train.dtype == "fp32" or on_cpu else 2
+        self.deepspeed = engine_name(settings, ranks) == "deepspeed"
+        self.layers = [layer for part in self.parts for layer in part.layers]
+        self.has_head = self.parts[-1].has_head
+        self.micro_tokens = self.micro_rows * config.context
+        self.tokens = self.micro_batches * self.micro_tokens  # with filler rows
+
+        owners, roles = self.data_size if settings.parallel.zero else 1, Schedule(settings, config).adam_groups
+        self.dense = dense_sizes(config, tuple(self.parts), owners, frozenset(roles), train.freeze != "none")
+
+        self.row_size = math.prod(config.table_shape[1:])
+        self.tables = len(config.table_layers)
+        self.tables_read = sum(not set(layers).isdisjoint(self.layers) for layers in config.table_layers.values())
+        # Rows of one table: those that a rank reads in a micro-batch and in a step, owns, and gets gradients for.
+        self.micro_wanted = counter.distinct(self.micro_rows)
+        self.wanted = counter.distinct(math.ceil(train.batch_rows / self.data_size))
+        self.owned_rows = math.ceil(config.table_shape[0] / self.table_size)
+        self.touched = counter.distinct(train.batch_rows) / self.table_size

@@ -1,0 +1,82 @@
+"""Splits a step's time among the trainer's `mome/` profiler ranges."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from megatron_mome.training.trainer import Trainer
+
+PARTS = ("data", "fetch", "forward", "backward", "bubble", "reduce", "return", "norm", "optimizer")
+_PREFIX = "mome/"
+
+
+class Stopwatch:
+    """Time belongs to the innermost open range. Each change of range waits for the GPU, so a part has its own work."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._open = ["nothing"]
+        self._since = time.perf_counter()
+
+    def seconds(self) -> dict[str, float]:
+        """What the engine spends outside the passes, and not in a bubble, goes to summing gradients."""
+        return {part: self._seconds["compute" if part == "reduce" else part] for part in PARTS}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # A profiler would record these ranges too, but it slows every operator and sees only when GPU work is queued.
+        def enter(scope: record_function) -> None:
+            if scope.name.startswith(_PREFIX):
+                self._enter(scope.name.removeprefix(_PREFIX))
+
+        def leave(scope: record_function, *_: object) -> None:
+            if scope.name.startswith(_PREFIX):
+                self._leave()
+
+        with ExitStack() as stack:
+            stack.enter_context(patch.multiple(record_function, __enter__=enter, __exit__=leave))
+            for stage in self._trainer.engine.stages:
+                stack.enter_context(stage.register_forward_hook(self._watch_backward))
+            for table in self._trainer.tables.values():
+                stack.enter_context(patch.object(table, "lookups", record_function("mome/fetch")(table.lookups)))
+            yield
+
+    def _watch_backward(self, stage: object, inputs: object, output: Tensor) -> None:
+        def begin(_: Any) -> None:
+            self._enter("backward")
+            torch.autograd.Variable._execution_engine.queue_callback(self._leave)
+
+        if output.requires_grad:
+            output.register_hook(begin)
+
+    def _enter(self, part: str) -> None:
+        self._charge()
+        self._open.append(part)
+
+    def _leave(self) -> None:
+        self._charge()
+        part = self._open.pop()
+        if self._trainer.layout.stages == 1:
+            return
+        if part == "backward":  # between its passes, a stage waits for its neighbours
+            self._seconds["bubble"] += self._seconds.pop("compute", 0)
+        elif part == "compute":  # later stages finish first, and would do their waiting in the next collective
+            self._enter("bubble")
+            self._trainer.world.gather(None)
+            self._leave()
+
+    def _charge(self) -> None:
+        device = self._trainer.backend.device
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # not NCCL's streams, whose work may still overlap
+        now = time.perf_counter()
+        self._seconds[self._open[-1]] += now - self._since
+        self._since = now
