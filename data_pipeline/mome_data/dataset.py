@@ -1,30 +1,41 @@
-"""Read a prepared data set."""
+"""Read a data set."""
 
-from functools import lru_cache, partial
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from mome_data.cache import ShardCache
+from mome_data.errors import DataError
 from mome_data.files import fingerprint
-from mome_data.manifest import TOKENIZER_NAME, Manifest, content_fingerprint, damaged
-from mome_data.mds import INDEX_NAME, RowFormat, map_shard, read_index
-
-MAX_OPEN_SHARDS = 64  # Each map holds a file descriptor. This is two windows of the sample order.
+from mome_data.foreign import convert_shard, token_rows
+from mome_data.location import Location
+from mome_data.manifest import (
+    MANIFEST_NAME,
+    TOKENIZER_NAME,
+    UNFINISHED_NAME,
+    Manifest,
+    SplitCounts,
+    content_fingerprint,
+    damaged,
+)
+from mome_data.mds import INDEX_NAME, IndexEntry, RowFormat, Shard, parse_index
+from mome_data.network import retrying
+from mome_data.shard_files import CachedShards, LocalShards, ShardFiles, check_sizes
 
 
 class Split:
-    """Rows of seq_len + 1 ids, where each row starts with the last id of the one before."""
+    """Rows of seq_len + 1 ids. `tokens` counts the targets among them."""
 
-    def __init__(self, folder: Path, row_format: RowFormat, tokens: int) -> None:
+    def __init__(self, files: ShardFiles, shard_rows: list[int], row_format: RowFormat, tokens: int) -> None:
         self.tokens = tokens
+        self.shard_starts = np.cumsum([0, *shard_rows])
+        self._files = files
         self._format = row_format
-        try:
-            self.shards = read_index(folder)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise damaged(folder / INDEX_NAME, f"it cannot be read ({error!r})") from error
-        self._check_sizes(folder)
-        self.shard_starts = np.cumsum([0, *(shard.rows for shard in self.shards)])
-        self._map = lru_cache(MAX_OPEN_SHARDS)(partial(map_shard, folder.absolute(), row_format=row_format))
 
     def __len__(self) -> int:
         return int(self.shard_starts[-1])
@@ -34,48 +45,158 @@ class Split:
         indices = np.asarray(indices, dtype=np.int64)
         if indices.size and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"rows {indices.min()} to {indices.max()} were asked of a split with {len(self)}")
-        rows = np.empty((len(indices), self._format.width), np.int32)
+        stored, row_bytes = np.empty((len(indices), self._format.width), self._format.dtype), self._format.row_bytes
         owners = np.searchsorted(self.shard_starts, indices, side="right") - 1
-        for owner in set(owners.tolist()):
-            here = owners == owner
-            rows[here] = self._map(self.shards[owner])[indices[here] - self.shard_starts[owner]]
+        bytes_from_end = ((self.shard_starts[owners + 1] - indices) * row_bytes).tolist()
+        wanted: dict[int, list[int]] = {}
+        for at, owner in enumerate(owners.tolist()):
+            wanted.setdefault(owner, []).append(at)
+        # No file stays open or mapped, which would keep the disk space of a shard that the cache has removed.
+        for owner, positions in wanted.items():
+            with self._files.open(owner) as file:
+                descriptor, size = file.fileno(), self._files.sizes[owner]
+                for at in positions:
+                    if os.preadv(descriptor, [stored[at]], size - bytes_from_end[at]) != row_bytes:
+                        raise damaged(file.name, "it has been cut short")
+        rows = stored.astype(np.int32)
         # uint32's padding has already wrapped round to -1.
         if self._format.dtype.itemsize == 2:
             for padded in np.flatnonzero(rows[:, -1] == self._format.padding):
                 rows[padded, rows[padded] == self._format.padding] = -1
         return rows
 
-    def _check_sizes(self, folder: Path) -> None:
-        for shard in self.shards:
-            path = folder / shard.name
-            try:
-                size = path.stat().st_size
-            except OSError as error:
-                raise damaged(path, f"it cannot be opened ({error.strerror})") from error
-            if size != shard.size:
-                raise damaged(path, f"it has {size:,} bytes and should have {shard.size:,}")
+    def prefetch(self, shards: Iterable[int]) -> None:
+        """Announce the shards that will be read next, in order."""
+        self._files.prefetch(shards)
 
 
 class Dataset:
-    """A folder written by `mome prepare`. `fingerprint` identifies its content, wherever it lies."""
+    """A folder or bucket written by `mome prepare`, or, given their `tokenizer`, MDSWriter's token shards.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path = Path(path)
-        self.manifest = manifest = Manifest.read(path)
-        self.seq_len = manifest.seq_len
-        self.vocab_size = manifest.vocab_size
-        self.fingerprint = manifest.fingerprint
-        self.tokenizer_path = path / TOKENIZER_NAME
-        self.tokenizer_fingerprint = manifest.tokenizer_fingerprint
-        if not self.tokenizer_path.is_file():
-            raise damaged(self.tokenizer_path, "it is missing")
-        if fingerprint(self.tokenizer_path.read_bytes()) != self.tokenizer_fingerprint:
-            raise damaged(self.tokenizer_path, "it is not the tokenizer that made these tokens")
+    `fingerprint` identifies its content, wherever it lies. Only local, uncompressed shards of ours bypass `cache`.
+    """
 
-        row_format = RowFormat(self.seq_len, self.vocab_size)
-        splits = {name: Split(path / name, row_format, counts.tokens) for name, counts in manifest.splits.items()}
-        content = {name: (split.tokens, split.shards) for name, split in splits.items()}
-        if content_fingerprint(self.tokenizer_fingerprint, self.seq_len, content) != self.fingerprint:
-            raise damaged(path, "its shards are not the ones that were prepared")
+    def __init__(self, path: Path | str, cache: ShardCache | None = None, tokenizer: str | Path | None = None) -> None:
+        self._cache = cache or ShardCache()
+        self._location = location = Location(path, self._cache.patience)
+        self.path = Path(str(location)) if location.folder else str(location)
+        self._tokenizer_json = b""
+        self._tokenizer_file: Path | None = None
+        given = _load_tokenizer(tokenizer) if tokenizer else None
+        if (described := location.read(MANIFEST_NAME)) is not None:
+            self.manifest = Manifest.parse(described, str(location))
+            splits = self._open_prepared()
+            if given and given[0] != self._tokenizer_json:
+                raise DataError(f"{location} was made with another tokenizer than {tokenizer}. Unset data.tokenizer.")
+        elif given and not self._is_unfinished():
+            self._tokenizer_json, vocab_size = given
+            self.manifest, splits = self._open_foreign(vocab_size)
+        else:
+            raise DataError(self._explain_missing())
+        self.seq_len = self.manifest.seq_len
+        self.vocab_size = self.manifest.vocab_size
+        self.fingerprint = self.manifest.fingerprint
+        self.tokenizer_fingerprint = self.manifest.tokenizer_fingerprint
         self.train: Split = splits["train"]
         self.val: Split | None = splits.get("val")
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self._tokenizer_file or self._cache.small_file(self._tokenizer_json, ".json")
+
+    def _open_prepared(self) -> dict[str, Split]:
+        location, manifest = self._location, self.manifest
+        self._tokenizer_json, indexes = _read_prepared(location, manifest)
+        self._tokenizer_file = location.folder and location.folder / TOKENIZER_NAME
+        row_format, splits = RowFormat(manifest.seq_len, manifest.vocab_size), {}
+        for name, entries in indexes.items():
+            files: ShardFiles
+            if location.folder and not any(entry["compression"] for entry in entries):
+                files = LocalShards(location.folder / name, entries)
+            else:
+                files = CachedShards(location, name, entries, manifest.fingerprint, self._cache, row_format)
+            rows = [entry["samples"] for entry in entries]
+            splits[name] = Split(files, rows, row_format, manifest.splits[name].tokens)
+        return splits
+
+    def _open_foreign(self, vocab_size: int) -> tuple[Manifest, dict[str, Split]]:
+        location = self._location
+        train_folder = "train" if (train := _read_index(location, "train")) else ""
+        if not (train := train or _read_index(location, "")):
+            raise DataError(f"{location} has no {INDEX_NAME} that lists shards, nor has its train/. Check data.path.")
+        # The index may give neither the length of a row nor any checksum, so the first shard has to.
+        first_name = location.name(train_folder, train[0]["raw_data"]["basename"])
+        with tempfile.TemporaryDirectory() as scratch:
+            fetch = partial(location.read_shard, train_folder, train[0], Path(scratch))
+            first = retrying(fetch, first_name, self._cache.patience)
+        row_format = RowFormat(len(next(token_rows(first_name, train[0], first))) - 1, vocab_size)
+
+        indexes = {"train": train} | ({"val": val} if (val := _read_index(location, "val")) else {})
+        tokenizer = fingerprint(self._tokenizer_json)
+        identity = fingerprint(json.dumps([tokenizer, fingerprint(first), indexes], sort_keys=True).encode())
+        splits, counts, convert = {}, {}, partial(convert_shard, row_format)
+        for name, entries in indexes.items():
+            folder, rows = train_folder if name == "train" else name, [entry["samples"] for entry in entries]
+            files = CachedShards(location, folder, entries, identity, self._cache, row_format, convert)
+            counts[name] = SplitCounts(rows=sum(rows), tokens=sum(rows) * row_format.seq_len)
+            splits[name] = Split(files, rows, row_format, counts[name].tokens)
+        return Manifest(identity, tokenizer, row_format.seq_len, vocab_size, counts, {}), splits
+
+    def _is_unfinished(self) -> bool:
+        return bool(self._location.folder and (self._location.folder / UNFINISHED_NAME).exists())
+
+    def _explain_missing(self) -> str:
+        location, folder = self._location, self._location.folder
+        if self._is_unfinished():
+            return (
+                f"The data set {location} is unfinished. Run the same `mome prepare` command again to finish it, "
+                "with --merge if it was made in parts."
+            )
+        if folder and not folder.exists():
+            return f"{location} does not exist. Make a data set with `mome prepare SOURCE --out DIR`, and use that DIR."
+        return (
+            f"{location} is not a prepared data set (it has no {MANIFEST_NAME}"
+            f"{'' if folder else ' that your credentials may read'}). Make one with `mome prepare SOURCE --out DIR`. "
+            "For token shards from MDSWriter, name their tokenizer in data.tokenizer."
+        )
+
+
+def check_prepared(folder: Path) -> Manifest:
+    """Check a folder as opening it does, but without needing what reads compressed shards."""
+    manifest = Manifest.read(folder)
+    _read_prepared(Location(folder, patience=0), manifest)
+    return manifest
+
+
+def _read_prepared(location: Location, manifest: Manifest) -> tuple[bytes, dict[str, list[IndexEntry]]]:
+    """The tokenizer's file and each split's index, if they are those that `manifest` describes."""
+    if (tokenizer := location.read(TOKENIZER_NAME)) is None:
+        raise damaged(location.name(TOKENIZER_NAME), "it is missing")
+    if fingerprint(tokenizer) != manifest.tokenizer_fingerprint:
+        raise damaged(location.name(TOKENIZER_NAME), "it is not the tokenizer that made these tokens")
+    indexes = {name: _read_index(location, name) for name in manifest.splits}
+    if empty := [name for name, entries in indexes.items() if not entries]:
+        raise damaged(location.name(empty[0], INDEX_NAME), "it is missing or empty")
+    content = {name: (manifest.splits[name].tokens, list(map(Shard.of, entries))) for name, entries in indexes.items()}
+    if content_fingerprint(manifest.tokenizer_fingerprint, manifest.seq_len, content) != manifest.fingerprint:
+        raise damaged(str(location), "its shards are not the ones that were prepared")
+    return tokenizer, indexes
+
+
+def _read_index(location: Location, split: str) -> list[IndexEntry]:
+    content = location.read(split, INDEX_NAME)
+    try:
+        entries = [] if content is None else parse_index(content)
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(location.name(split, INDEX_NAME), f"it cannot be read ({error!r})") from error
+    if location.folder:
+        check_sizes(location.folder / split, entries)
+    return entries
+
+
+def _load_tokenizer(name_or_path: str | Path) -> tuple[bytes, int]:
+    """The file to save, and the size of its vocabulary."""
+    from mome_data.tokenizer import Tokenizer  # Loads the tokenizer libraries, which prepared data does not need.
+
+    tokenizer = Tokenizer.find(name_or_path)
+    return tokenizer.json.encode(), tokenizer.vocab_size

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from mome_data.errors import DataError
-from mome_data.sources import SourceFile
+from mome_data.sources import SourceFile, SourcePath
 
 PASSAGE_CHARS = 16_384
 _BLOCK_BYTES = 2**19
@@ -30,7 +30,7 @@ _Record = tuple[int, Any]  # A line or row number, and the value of the text fie
 class Block:
     """Consecutive documents of one file. `digests` identify their content, and `sizes` are in UTF-8 bytes."""
 
-    path: Path
+    path: SourcePath
     start: Position
     share_read: float = 0.0
     texts: list[str] = field(default_factory=list)
@@ -46,15 +46,17 @@ class Block:
         return [self.texts[at] for at in keep], sum(self.sizes[at] for at in keep)
 
 
-def read_blocks(files: Sequence[SourceFile], text_field: str, start: Position = (0, 0)) -> Iterator[Block]:
-    """All records from `start` on."""
-    total = sum(file.size for file in files) or 1
-    before = sum(file.size for file in files[: start[0]])
+def read_blocks(
+    files: Sequence[SourceFile], text_field: str, start: Position = (0, 0), scratch: Path | None = None
+) -> Iterator[Block]:
+    """All records from `start` on. Remote files pass through `scratch`, one at a time."""
+    weights = [file.size or 1 for file in files]
+    total, before = sum(weights), sum(weights[: start[0]])
     for number, file in enumerate(files[start[0] :], start[0]):
         try:
-            with pa.OSFile(str(file.path)) as raw:
+            with file.on_disk(scratch) as path, pa.OSFile(str(path)) as raw:
                 for block in _file_blocks(file, raw, text_field, start if number == start[0] else (number, 0)):
-                    block.share_read = (before + block.share_read * file.size) / total
+                    block.share_read = (before + block.share_read * weights[number]) / total
                     yield block
         except (OSError, pa.ArrowInvalid) as error:
             if getattr(error, "errno", None):  # The system failed, and the file may be sound.
@@ -63,7 +65,7 @@ def read_blocks(files: Sequence[SourceFile], text_field: str, start: Position = 
                 f"{file.path} is not a whole {file.compression or file.kind} file ({error}). "
                 "Copy it again, or give it the suffix of what it holds."
             ) from error
-        before += file.size
+        before += weights[number]
 
 
 def cut_passages(chunks: Iterable[str], limit: int = PASSAGE_CHARS) -> Iterator[str]:
@@ -104,7 +106,7 @@ def _file_blocks(file: SourceFile, raw: pa.NativeFile, text_field: str, start: P
             block.sizes.append(len(content))
             size += len(content)
         if size >= _BLOCK_BYTES or count - block.start[1] >= _BLOCK_RECORDS:
-            block.share_read = count / table.metadata.num_rows if file.kind == "parquet" else raw.tell() / file.size
+            block.share_read = count / table.metadata.num_rows if file.kind == "parquet" else raw.tell() / raw.size()
             yield block
             block, size = Block(file.path, (start[0], count)), 0
     block.share_read = 1.0

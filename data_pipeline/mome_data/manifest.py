@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from mome_data.errors import DataError
 from mome_data.files import fingerprint, write_json
 from mome_data.mds import Shard
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no cropped, limited or compressed data, and is read as it is.
 MANIFEST_NAME = "dataset.json"
 TOKENIZER_NAME = "tokenizer.json"
 UNFINISHED_NAME = ".unfinished"
@@ -27,6 +27,12 @@ class SplitCounts:
     empty_documents: int = 0
     null_documents: int = 0
     validation_duplicates: int = 0
+    unencodable_documents: int = 0
+    cropped_tokens: int = 0
+    tokens_past_limit: int = 0
+
+    def __add__(self, other: "SplitCounts") -> "SplitCounts":
+        return SplitCounts(**{name: count + getattr(other, name) for name, count in asdict(self).items()})
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,12 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        path = folder / MANIFEST_NAME
-        if not path.is_file():
-            raise DataError(_explain_missing(folder))
+        return cls.parse((folder / MANIFEST_NAME).read_bytes(), str(folder))
+
+    @classmethod
+    def parse(cls, content: bytes, folder: str) -> "Manifest":
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(content)
             version = fields.pop("format_version")
             if version > FORMAT_VERSION:
                 raise DataError(
@@ -55,22 +62,18 @@ class Manifest:
                     "Upgrade megatron-mome, or prepare the text again."
                 )
             return cls(**fields | {"splits": {name: SplitCounts(**split) for name, split in fields["splits"].items()}})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise damaged(path, f"it cannot be read ({error!r})") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise damaged(f"{folder}/{MANIFEST_NAME}", f"it cannot be read ({error!r})") from error
 
 
 def content_fingerprint(tokenizer: str, seq_len: int, splits: Mapping[str, tuple[int, list[Shard]]]) -> str:
-    """Identify a data set by its tokenizer and by each split's token count and shards."""
-    content = {name: [tokens, *map(astuple, shards)] for name, (tokens, shards) in splits.items()}
+    """Identify a data set by its tokenizer and by each split's token count and shards, compressed or not."""
+    content = {
+        name: [tokens, *((shard.name, shard.rows, shard.size, shard.checksum) for shard in shards)]
+        for name, (tokens, shards) in splits.items()
+    }
     return fingerprint(json.dumps([tokenizer, seq_len, content], sort_keys=True).encode())
 
 
-def damaged(path: Path, reason: str) -> DataError:
+def damaged(path: Path | str, reason: str) -> DataError:
     return DataError(f"{path} is damaged: {reason}. Copy the data set again, or prepare it into a new folder.")
-
-
-def _explain_missing(folder: Path) -> str:
-    if (folder / UNFINISHED_NAME).exists():
-        return f"The data set {folder} is unfinished. Run the same `mome prepare` command again to finish it."
-    problem = f"is not a prepared data set (it has no {MANIFEST_NAME})" if folder.exists() else "does not exist"
-    return f"{folder} {problem}. Make a data set with `mome prepare SOURCE --out DIR`, and use that DIR."

@@ -1,4 +1,4 @@
-"""MosaicML's MDS format, for uncompressed shards with one fixed-size column of token ids.
+"""MosaicML's MDS format, for shards with one fixed-size column of token ids.
 
 A shard is a uint32 row count, count + 1 uint32 offsets from the start of the file, then the rows.
 """
@@ -15,6 +15,8 @@ import xxhash
 from mome_data.files import atomic_file, write_json
 
 INDEX_NAME = "index.json"
+
+IndexEntry = dict[str, Any]  # What an index says of one shard.
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,26 @@ class RowFormat:
 
 @dataclass(frozen=True)
 class Shard:
+    """`zipped` describes the compressed file that is stored in its place, if any."""
+
     name: str
     rows: int
     size: int
     checksum: str
+    zipped: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, entry: IndexEntry) -> "Shard":
+        raw = entry["raw_data"]
+        return cls(raw["basename"], entry["samples"], raw["bytes"], raw["hashes"].get("xxh64"), entry["zip_data"])
 
 
-def write_shard(path: Path, body: BinaryIO, rows: int, row_format: RowFormat) -> Shard:
+def write_shard(path: Path, body: BinaryIO, rows: int, row_format: RowFormat, compress: bool = False) -> Shard:
     """Write a header followed by the rest of `body`, which holds `rows` rows."""
     offsets = 4 * (rows + 2) + row_format.row_bytes * np.arange(rows + 1)
     header = np.concatenate([[rows], offsets]).astype("<u4").tobytes()
+    if compress:
+        return _write_compressed(path, header + body.read(), rows)
     checksum = xxhash.xxh64()
     with atomic_file(path) as file:
         for chunk in chain([header], iter(lambda: body.read(2**20), b"")):
@@ -60,35 +72,50 @@ def write_shard(path: Path, body: BinaryIO, rows: int, row_format: RowFormat) ->
     return Shard(path.name, rows, int(offsets[-1]), checksum.hexdigest())
 
 
-def map_shard(folder: Path, shard: Shard, row_format: RowFormat) -> np.ndarray:
-    """The shard's rows, [rows, seq_len + 1], memory-mapped."""
-    first_row = shard.size - shard.rows * row_format.row_bytes
-    return np.asarray(np.memmap(folder / shard.name, row_format.dtype, "r", first_row, (shard.rows, row_format.width)))
-
-
 def write_index(folder: Path, shards: list[Shard], row_format: RowFormat) -> None:
     write_json(folder / INDEX_NAME, {"shards": [_index_entry(shard, row_format) for shard in shards], "version": 2})
 
 
-def read_index(folder: Path) -> list[Shard]:
-    shards = []
-    for entry in json.loads((folder / INDEX_NAME).read_bytes())["shards"]:
-        file = entry["raw_data"]
-        shards.append(Shard(file["basename"], entry["samples"], file["bytes"], file["hashes"]["xxh64"]))
-    return shards
+def parse_index(content: bytes) -> list[IndexEntry]:
+    """The entries of the shards that have rows."""
+    entries = json.loads(content)["shards"]
+    for entry in entries:
+        files = [entry["raw_data"], stored_file(entry)]
+        if not all({"basename", "bytes", "hashes"} <= set(file) for file in files) or "compression" not in entry:
+            raise ValueError("a shard's entry is incomplete")
+    return [entry for entry in entries if entry["samples"]]
 
 
-def _index_entry(shard: Shard, row_format: RowFormat) -> dict[str, Any]:
+def stored_file(entry: IndexEntry) -> dict[str, Any]:
+    """The `basename`, `bytes` and `hashes` of the file that holds a shard."""
+    return entry["zip_data"] or entry["raw_data"]
+
+
+def _write_compressed(path: Path, content: bytes, rows: int) -> Shard:
+    import pyarrow  # Slow to import, and not needed for reading.
+
+    packed, name = pyarrow.compress(content, "zstd", asbytes=True), path.name + ".zstd"
+    with atomic_file(path.with_name(name)) as file:
+        file.write(packed)
+    zipped = _file_entry(name, len(packed), xxhash.xxh64_hexdigest(packed))
+    return Shard(path.name, rows, len(content), xxhash.xxh64_hexdigest(content), zipped)
+
+
+def _file_entry(name: str, size: int, checksum: str) -> dict[str, Any]:
+    return {"basename": name, "bytes": size, "hashes": {"xxh64": checksum}}
+
+
+def _index_entry(shard: Shard, row_format: RowFormat) -> IndexEntry:
     return {
         "column_encodings": [f"ndarray:{row_format.dtype.name}:{row_format.width}"],
         "column_names": ["tokens"],
         "column_sizes": [row_format.row_bytes],
-        "compression": None,
+        "compression": "zstd" if shard.zipped else None,
         "format": "mds",
         "hashes": ["xxh64"],
-        "raw_data": {"basename": shard.name, "bytes": shard.size, "hashes": {"xxh64": shard.checksum}},
+        "raw_data": _file_entry(shard.name, shard.size, shard.checksum),
         "samples": shard.rows,
         "size_limit": None,
         "version": 2,
-        "zip_data": None,
+        "zip_data": shard.zipped,
     }

@@ -6,10 +6,12 @@ it uses hashes and integer arithmetic: numpy's generators may give other numbers
 
 import hashlib
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mome_data.dataset import Split
+if TYPE_CHECKING:
+    from mome_data.dataset import Split
 
 WINDOW_SHARDS = 32
 
@@ -17,7 +19,9 @@ WINDOW_SHARDS = 32
 class SampleOrder:
     """An endless stream of row indices. Each epoch shuffles the shards, then the rows within windows of shards."""
 
-    def __init__(self, split: Split, seed: int) -> None:
+    def __init__(self, split: "Split", seed: int) -> None:
+        self._prefetch = split.prefetch
+        self._announced: tuple[int, int] | None = None
         self._shard_starts = split.shard_starts
         self._epoch_rows = len(split)
         self._seed = seed
@@ -25,8 +29,8 @@ class SampleOrder:
         self._window_rows = lru_cache(2)(self._shuffle_window)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """The row indices of samples start to stop - 1, as int64."""
-        pieces = [np.empty(0, np.int64)]
+        """The row indices of samples start to stop - 1, as int64. The split is told which shards come next."""
+        pieces, reached = [np.empty(0, np.int64)], self._announced
         while start < stop:
             epoch, position = divmod(start, self._epoch_rows)
             _, window_starts = self._windows(epoch)
@@ -34,13 +38,22 @@ class SampleOrder:
             first = position - int(window_starts[window])
             pieces.append(self._window_rows(epoch, window)[first : first + stop - start])
             start += len(pieces[-1])
+            reached = epoch, window
+        if reached and reached != self._announced:
+            self._announce(*reached)
         return np.concatenate(pieces)
+
+    def _announce(self, epoch: int, window: int) -> None:
+        self._announced = epoch, window
+        windows = self._windows(epoch)[0]
+        following = windows[window + 1] if window + 1 < len(windows) else self._windows(epoch + 1)[0][0]
+        self._prefetch([*windows[window].tolist(), *following.tolist()])
 
     def _plan_windows(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The shards of each window, and the position in the epoch at which each window starts."""
         shard_rows = np.diff(self._shard_starts)
         shards = _permutation(len(shard_rows), f"{self._seed} {epoch}")
-        count = -(-len(shards) // WINDOW_SHARDS)
+        count = window_count(len(shards))
         windows = [shards[window::count] for window in range(count)]
         return windows, np.cumsum([0, *(shard_rows[window].sum() for window in windows)])
 
@@ -48,6 +61,10 @@ class SampleOrder:
         shards = self._windows(epoch)[0][window]
         rows = np.concatenate([np.arange(*self._shard_starts[shard : shard + 2]) for shard in shards])
         return rows[_permutation(len(rows), f"{self._seed} {epoch} {window}")]
+
+
+def window_count(shards: int) -> int:
+    return -(-shards // WINDOW_SHARDS)
 
 
 def _permutation(size: int, key: str) -> np.ndarray:

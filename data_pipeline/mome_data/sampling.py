@@ -1,14 +1,17 @@
 """Choose validation documents and the tokenizer's sample from a corpus of any size, in bounded memory."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mome_data.documents import Block, cut_passages
+from mome_data.sources import SourceFile
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_BYTES = 2**24
 TOKENIZER_SAMPLE_BYTES = 2**28
+SURVEYED_FILE_BYTES = 2**29
 _CANDIDATES = 20_000
 
 
@@ -58,6 +61,12 @@ class Survey:
         while self._candidate_bytes > self._max_bytes or len(self._candidates) > _CANDIDATES:
             self._cutoff = -heapq.heappop(self._negated_digests)
             self._candidate_bytes -= self._candidates.pop(self._cutoff).size
+
+
+def sample_files(files: Sequence[SourceFile], from_the_start: bool) -> list[SourceFile]:
+    """Files of about SURVEYED_FILE_BYTES that stand for a corpus too large to read more than once."""
+    count = min(math.ceil(len(files) * SURVEYED_FILE_BYTES / max(sum(file.size for file in files), 1)), len(files))
+    return [files[number if from_the_start else number * len(files) // count] for number in range(count)]
 
 
 def spread_sample(texts: Iterable[str], share: float) -> Iterator[str]:

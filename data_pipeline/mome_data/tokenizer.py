@@ -1,5 +1,6 @@
 """A byte-level BPE tokenizer that loses no text, kept as one Hugging Face `tokenizer.json`."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from functools import cached_property
@@ -35,6 +36,7 @@ class Tokenizer:
 
     def __init__(self, text: str, name: str = TOKENIZER_NAME) -> None:
         self._name = name
+        self.pickle_sha256: str | None = None  # Of the tokenizer.pkl that it was read from.
         try:
             original = json.loads(text)
             self._refuse_other_kinds(original)
@@ -58,8 +60,11 @@ class Tokenizer:
         path = Path(path)
         try:
             content = path.read_bytes()
-            text = convert_pickle(content, str(path)) if path.suffix == ".pkl" else content.decode("utf-8-sig")
-            return cls(text, str(path))
+            if path.suffix != ".pkl":
+                return cls(content.decode("utf-8-sig"), str(path))
+            tokenizer = cls(convert_pickle(content, str(path)), str(path))
+            tokenizer.pickle_sha256 = hashlib.sha256(content).hexdigest()
+            return tokenizer
         except (OSError, UnicodeDecodeError) as error:
             raise DataError(
                 f"Cannot read the tokenizer {path} ({error}). "

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mome_data.documents import Position
-from mome_data.errors import DataError
+from mome_data.errors import DataError, UnavailableError
 from mome_data.files import write_json
-from mome_data.manifest import FORMAT_VERSION, MANIFEST_NAME, TOKENIZER_NAME, UNFINISHED_NAME, Manifest, SplitCounts
+from mome_data.manifest import MANIFEST_NAME, TOKENIZER_NAME, UNFINISHED_NAME, Manifest, SplitCounts
 from mome_data.mds import Shard
 
 _LOCK_NAME = ".prepare.lock"
@@ -23,13 +23,17 @@ _LOCK_NAME = ".prepare.lock"
 class Bookmark:
     """A split's finished shards, and a block from which reading yields all that follows them.
 
-    `counts` and `ids` cover what comes before that block.
+    `counts`, `ids` and `cropper` cover what comes before that block, or everything once `done`. `made_from`
+    identifies the files and tokenizer of a part.
     """
 
     block: Position = (0, 0)
     ids: int = 0
     counts: SplitCounts = field(default_factory=SplitCounts)
     shards: list[Shard] = field(default_factory=list)
+    cropper: dict[str, Any] | None = None
+    made_from: str | None = None
+    done: bool = False
 
 
 class Workspace:
@@ -37,7 +41,7 @@ class Workspace:
 
     def __init__(self, out: Path, inputs: dict[str, Any]) -> None:
         self.out = out
-        self.inputs: dict[str, Any] = inputs | {"format": FORMAT_VERSION}
+        self.inputs = inputs
         self.scratch = out / UNFINISHED_NAME
         self._inputs_path = self.scratch / "inputs.json"
 
@@ -54,7 +58,11 @@ class Workspace:
             yield True
             return
         if not (self.out / _LOCK_NAME).exists():
-            self._check_contents()
+            try:
+                self._check_contents()
+            except DataError:
+                if not (self.out / _LOCK_NAME).exists():  # If it does now, what was seen is another writer's.
+                    raise
         self.out.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.out / _LOCK_NAME).acquire(blocking=wait)
@@ -67,21 +75,29 @@ class Workspace:
                 write_json(self._inputs_path, self.inputs)
             try:
                 yield started
-            except DataError:
-                # The inputs have to change, and work on these ones would only block the next attempt.
-                if not self.finished:
+            except DataError as error:
+                # Otherwise the inputs have to change, and work on these ones would only block the next attempt.
+                can_go_on = isinstance(error, UnavailableError) or self.inputs["parts"] or self.inputs["corpus"]
+                if not self.finished and not (can_go_on and self.load_bookmark("val").done):
                     self._discard()
                 raise
-            if self.scratch.exists():
+            if self.finished and self.scratch.exists():
                 shutil.rmtree(self.scratch)
+
+    def claim_part(self, part: int) -> AbstractContextManager[Any]:
+        """Become a part's only writer. Call it while holding the folder, so that no merge is under way."""
+        try:
+            return FileLock(self.scratch / f"part-{part}.lock").acquire(blocking=False)
+        except Timeout:
+            raise DataError(f"Another `mome prepare` is writing part {part} of {self.out}. Wait for it.") from None
 
     def load_bookmark(self, split: str) -> Bookmark:
         path = self.scratch / f"{split}.json"
         if not path.exists():
             return Bookmark()
         saved = json.loads(path.read_bytes())
-        shards = [Shard(**shard) for shard in saved["shards"]]
-        return Bookmark(tuple(saved["block"]), saved["ids"], SplitCounts(**saved["counts"]), shards)
+        saved["shards"] = [Shard(**shard) for shard in saved["shards"]]
+        return Bookmark(**saved | {"block": tuple(saved["block"]), "counts": SplitCounts(**saved["counts"])})
 
     def save_bookmark(self, split: str, bookmark: Bookmark) -> None:
         write_json(self.scratch / f"{split}.json", asdict(bookmark))
@@ -94,7 +110,10 @@ class Workspace:
             self._require_same(Manifest.read(self.out).inputs, "a data set")
             return True
         if self._inputs_path.exists():
-            self._require_same(json.loads(self._inputs_path.read_bytes()), "an unfinished data set")
+            earlier = json.loads(self._inputs_path.read_bytes())
+            if self.inputs["parts"]:  # Each part watches its own files, so a mended file costs only that part.
+                earlier["sources"] = self.inputs["sources"]
+            self._require_same(earlier, "an unfinished data set")
             return True
         if others := sorted({path.name for path in self.out.glob("*")} - {_LOCK_NAME, UNFINISHED_NAME}):
             raise DataError(f"--out {self.out} already holds {others[0]}. Give a new or empty folder.")

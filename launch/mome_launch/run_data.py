@@ -5,21 +5,55 @@ from pathlib import Path
 from megatron_mome.settings.data import PYTHON_TEXT
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
-from mome_checkpoints.run_folder import RunFolder
+from mome_checkpoints.run_folder import RunFolder, find_checkpoint
+from mome_data.cache import ShardCache
 from mome_data.dataset import Dataset
+from mome_data.manifest import TOKENIZER_NAME
+from mome_data.named_corpora import differences_from_paper
 
 _PYTHON_TEXT_SIZE = {"vocab_size": 2048, "seq_len": 128, "max_bytes": 5_000_000}
 
 
 def open_data(settings: Settings, run: RunFolder) -> Dataset:
-    path = settings.data.path
-    if not path:
+    data = settings.data
+    if not data.path:
         raise SettingsError(
             f"data.path is not set. Add --data.path with a folder from `mome prepare`, or with {PYTHON_TEXT}."
         )
-    if path != PYTHON_TEXT:
-        return Dataset(Path(path).expanduser())
-    from mome_data.python_text import prepare_python_text
+    if data.path == PYTHON_TEXT:
+        from mome_data.python_text import prepare_python_text
 
-    prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
-    return Dataset(run.path / "data")
+        prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
+        dataset = Dataset(run.path / "data")
+    else:
+        # Half of run.timeout, so that an outage is named before other ranks report this one as stalled.
+        cache = ShardCache(Path(data.cache) if data.cache else None, int(data.cache_gb * 1e9), settings.run.timeout / 2)
+        dataset = Dataset(data.path, cache, data.tokenizer and locate_tokenizer(data.tokenizer))
+    if data.corpus != "any" and not run.steps():
+        _require_paper_data(settings, dataset)
+    return dataset
+
+
+def locate_tokenizer(name_or_path: str) -> str | Path:
+    """A run stands for its newest checkpoint. `Tokenizer.find` takes everything else as it is."""
+    path = Path(name_or_path).expanduser()
+    if RunFolder(path).checkpoints.is_dir() and not (path / TOKENIZER_NAME).exists():
+        return find_checkpoint(path).folder
+    return name_or_path
+
+
+def _require_paper_data(settings: Settings, dataset: Dataset) -> None:
+    data, train, inputs = settings.data, settings.train, dataset.manifest.inputs
+    differences = differences_from_paper(inputs, dataset.vocab_size, data.corpus, data.shards)
+    # A budget of FLOPs cannot be counted without torch, and a budget of tokens is rounded to steps.
+    step_tokens = train.batch_rows * dataset.seq_len
+    needed = (train.steps or round(train.tokens / step_tokens)) * step_tokens
+    limit = inputs.get("max_tokens")
+    if not data.shards and dataset.train.tokens < needed and (limit < needed if limit else inputs.get("shards")):
+        differences.append(f"it was cut at {dataset.train.tokens:,} tokens, and this run takes {needed:,}")
+    if differences:
+        raise SettingsError(
+            f"data.path={data.path} is not the data of this recipe (data.corpus={data.corpus}): "
+            f"{'; '.join(differences)}. Build that with `mome prepare --for RECIPE --out DIR`, "
+            "or add --data.corpus any to train on this."
+        )

@@ -10,8 +10,13 @@ PYTHON_TEXT = "builtin:python"
 
 @dataclass(frozen=True)
 class DataSettings:
-    path: str = setting("", f"A folder from `mome prepare`, or {PYTHON_TEXT} for this Python's own text")
+    path: str = setting(
+        "", f"A folder or s3:// address with data from `mome prepare`, or {PYTHON_TEXT} for Python's own text"
+    )
     corpus: Literal["any", "fineweb-edu", "climbmix"] = setting(
         "any", "The text that `mome prepare --for` packs as the paper does; data made otherwise is refused"
     )
     shards: int = setting(0, "Training files of data.corpus; 0 takes as many as the run needs")
+    tokenizer: str = setting("", "Only for shards from mosaicml-streaming's MDSWriter: the tokenizer that made them")
+    cache: str = setting("", "A folder on each machine for remote or compressed shards; by default in TMPDIR")
+    cache_gb: float = setting(16.0, "The most that data.cache holds, in GB, for all ranks and jobs that share it")

@@ -4,6 +4,8 @@ import json
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from mome_data.dataset import Dataset
 from mome_data.tokenizer import Tokenizer
@@ -25,9 +27,21 @@ def write_jsonl(path, texts, field="text"):
     return path
 
 
+def write_mirror(folder, texts_by_number):
+    """Some files of a named corpus."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, texts in texts_by_number.items():
+        pq.write_table(pa.table({"text": texts}), folder / f"shard_{number:05}.parquet", row_group_size=1024)
+    return folder
+
+
+def all_rows(split):
+    return split.rows(np.arange(len(split)))
+
+
 def stream_of(split):
     """Every id of a split once, in order."""
-    rows = split.rows(np.arange(len(split)))
+    rows = all_rows(split)
     ids = np.concatenate([rows[0, :1], rows[:, 1:].ravel()])
     return ids[ids >= 0]
 

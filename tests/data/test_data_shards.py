@@ -10,12 +10,13 @@ from corpora import make_documents, stream_of, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mome_data.dataset import MAX_OPEN_SHARDS, Dataset, Split
+from mome_data.dataset import Dataset, Split
 from mome_data.errors import DataError
-from mome_data.mds import RowFormat
+from mome_data.mds import RowFormat, parse_index, write_index
 from mome_data.order import WINDOW_SHARDS, SampleOrder
 from mome_data.packing import Packer
 from mome_data.prepare import prepare
+from mome_data.shard_files import LocalShards
 from mome_launch.bench.text import token_ids
 
 
@@ -25,7 +26,9 @@ def pack(folder, pieces, row_format, shard_rows):
         for piece in pieces:
             packer.add(piece)
         packer.finish()
-    return Split(Path(folder), row_format, packer.position - 1)
+    write_index(Path(folder), packer.shards, row_format)
+    files = LocalShards(Path(folder), parse_index(Path(folder, "index.json").read_bytes()))
+    return Split(files, [shard.rows for shard in packer.shards], row_format, packer.targets)
 
 
 @pytest.fixture(scope="module")
@@ -79,11 +82,11 @@ def test_rows_come_back_in_the_order_asked(many_shards):
             many_shards.rows(np.array([outside]))
 
 
-def test_open_shards_are_bounded(tmp_path):
+def test_no_shard_stays_open(tmp_path):
     split = pack(tmp_path, [np.arange(200)], RowFormat(1, 300), 1)
     before = len(list(Path("/dev/fd").iterdir()))
     split.rows(np.arange(len(split)))
-    assert len(list(Path("/dev/fd").iterdir())) - before <= MAX_OPEN_SHARDS
+    assert len(list(Path("/dev/fd").iterdir())) <= before
 
 
 def test_each_epoch_visits_each_row_once_in_a_new_order(many_shards):
@@ -136,7 +139,7 @@ def test_swapped_shards_are_refused(copy):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "dataset.json").write_text('{"format_version": 2}')
+    (copy / "dataset.json").write_text('{"format_version": 3}')
     with pytest.raises(DataError, match="Upgrade"):
         Dataset(copy)
 

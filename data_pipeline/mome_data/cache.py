@@ -1,0 +1,183 @@
+"""A bounded folder of unpacked shards, which the ranks and jobs of one machine share."""
+
+import os
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from mome_data.errors import DataError
+from mome_data.files import fingerprint
+from mome_data.network import log, retrying
+
+DEFAULT_LIMIT = 16 * 10**9
+
+# Nothing else in the folder is counted or removed.
+_SHARD = re.compile(r"[0-9a-f]{32}\.rows")
+_DOWNLOAD = re.compile(r"(?P<key>[0-9a-f]{32})\.(?P<room>\d+)\.partial")
+_POLL_SECONDS = 0.02
+
+
+class Item(NamedTuple):
+    """A shard. `fetch` takes a scratch folder and returns `size` bytes, using at most `room` bytes of disk."""
+
+    name: str
+    key: str
+    size: int
+    room: int
+    fetch: Callable[[Path], bytes]
+
+
+class ShardCache:
+    """A shard takes its name only once it is whole, and may be removed at any time: an open file stays readable.
+
+    A download lives in a folder whose name reserves its room. Its owner holds a lock in it, so that of a killed
+    process is known and removed. Without `folder`, the cache is a private one in the system's temporary folder.
+    """
+
+    def __init__(self, folder: Path | None = None, limit: int = DEFAULT_LIMIT, patience: float = 600.0) -> None:
+        self.limit = limit
+        self.patience = patience
+        self._is_default = folder is None
+        self._folder = (folder or Path(tempfile.gettempdir(), f"megatron-mome-{os.getuid()}")).expanduser().absolute()
+        self._wanted: set[str] = set()
+        self._downloads: Counter[str] = Counter()  # Since the last `prefetch`.
+        self._checked = False
+
+    def open(self, item: Item) -> BinaryIO:
+        return self._open_cached(item) or retrying(partial(self._wait_for, item), item.name, self.patience)
+
+    def prefetch(self, items: Sequence[Item]) -> None:
+        """Fetch `items` in the background and in order, instead of earlier ones, and remove them last."""
+        self._wanted = wanted = {item.key for item in items}
+        self._downloads = Counter()
+
+        def fetch(item: Item) -> None:
+            if self._wanted is wanted and (file := self._open_cached(item) or self._download(item)):
+                file.close()
+
+        def fetch_all() -> None:
+            try:
+                for item in items:
+                    retrying(partial(fetch, item), item.name, self.patience)
+            except DataError as error:
+                log.warning("Fetching ahead has stopped, and the run will if it needs this shard: %s", error)
+
+        threading.Thread(target=fetch_all, name="prefetch", daemon=True).start()
+
+    def small_file(self, content: bytes, suffix: str) -> Path:
+        """The path of a file with `content`, which is written again if a cleaner has removed it."""
+        path = self._made_folder() / (fingerprint(content) + suffix)
+        with self._lock():
+            if not path.exists() or path.read_bytes() != content:
+                path.write_bytes(content)
+        return path
+
+    def _wait_for(self, item: Item) -> BinaryIO:
+        deadline = time.monotonic() + self.patience
+        while not (file := self._open_cached(item) or self._download(item)):
+            if time.monotonic() > deadline:
+                raise DataError(
+                    f"Another process has held up {item.name} in the cache {self._folder} for {self.patience:g} "
+                    "seconds. End it if it is stuck, or set another data.cache."
+                )
+            time.sleep(_POLL_SECONDS)
+        return file
+
+    def _path(self, item: Item) -> str:
+        return f"{self._folder}/{item.key}.rows"  # Not a Path, which takes longer to build than the file to open.
+
+    def _open_cached(self, item: Item) -> BinaryIO | None:
+        if not self._checked:
+            self._made_folder()
+        try:
+            file = open(self._path(item), "rb", buffering=0)  # noqa: PTH123, SIM115
+        except FileNotFoundError:
+            return None
+        if os.fstat(file.fileno()).st_size != item.size:
+            file.close()
+            Path(file.name).unlink(missing_ok=True)
+            return None
+        os.utime(file.fileno())  # The shard that was read longest ago is removed first.
+        return file
+
+    def _download(self, item: Item) -> BinaryIO | None:
+        """None if the shard has just arrived, or if it or the room for it is in other hands."""
+        scratch, path = self._folder / f"{item.key}.{item.room}.partial", Path(self._path(item))
+        with self._lock():
+            downloads = self._live_downloads()
+            if path.exists() or item.key in downloads or not self._make_room(item.room + sum(downloads.values())):
+                return None
+            scratch.mkdir()
+            owner = FileLock(scratch / "owner")
+            owner.acquire()
+        try:
+            content = item.fetch(scratch)
+            self._count(item)
+            with (scratch / "rows").open("wb") as written:
+                written.write(content)
+                written.flush()
+                os.fsync(written.fileno())
+            with self._lock():
+                return (scratch / "rows").replace(path).open("rb", buffering=0)
+        finally:
+            with self._lock():
+                owner.release()
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _count(self, item: Item) -> None:
+        downloads = self._downloads
+        was_quiet = max(downloads.values(), default=0) < 2
+        downloads[item.key] += item.key in self._wanted
+        if was_quiet and downloads[item.key] == 2:
+            log.warning(
+                "%s left the cache while in use, which slows training. Raise data.cache_gb for all jobs that share %s.",
+                item.name,
+                self._folder,
+            )
+
+    def _live_downloads(self) -> dict[str, int]:
+        """The room that each download has reserved, by key."""
+        live = {}
+        for path in self._folder.iterdir():
+            if match := _DOWNLOAD.fullmatch(path.name):
+                try:
+                    with FileLock(path / "owner").acquire(blocking=False):
+                        pass
+                    shutil.rmtree(path)
+                except Timeout:
+                    live[match["key"]] = int(match["room"])
+        return live
+
+    def _make_room(self, reserved: int) -> bool:
+        if reserved > self.limit:
+            return False
+        shards = {path: path.stat() for path in self._folder.iterdir() if _SHARD.fullmatch(path.name)}
+        excess = reserved + sum(status.st_size for status in shards.values()) - self.limit
+        for path in sorted(shards, key=lambda path: (path.stem in self._wanted, shards[path].st_mtime_ns)):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= shards[path].st_size
+        return True
+
+    def _lock(self) -> BaseFileLock:
+        return FileLock(self._made_folder() / "cache.lock", timeout=self.patience)
+
+    def _made_folder(self) -> Path:
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise DataError(f"Cannot make the cache {self._folder} ({error}). Set another data.cache.") from error
+        if self._is_default and self._folder.lstat().st_uid != os.getuid():
+            raise DataError(f"The cache {self._folder} belongs to another user. Set data.cache to a folder of yours.")
+        self._checked = True
+        return self._folder

@@ -1,0 +1,52 @@
+"""Token shards that mosaicml-streaming's MDSWriter wrote. They take our row format as they enter the cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mome_data.errors import DataError
+from mome_data.mds import IndexEntry, RowFormat
+from mome_data.mosaic import mosaic
+
+_TOKEN_COLUMNS = ("tokens", "input_ids")
+_WAY_OUT = "Write rows of one length into a column `tokens` with an encoding such as ndarray:int32."
+
+
+def token_rows(name: str, entry: IndexEntry, content: bytes) -> Iterator[np.ndarray]:
+    """The token column of a shard. No other column is decoded, since one may hold pickles."""
+    column, fixed_sizes = _token_column(name, entry), entry["column_sizes"]
+    varying = fixed_sizes.count(None)  # A sample starts with the size of each such column.
+    for start in np.frombuffer(content, "<u4", entry["samples"], 4).tolist():
+        given_sizes = iter(np.frombuffer(content, "<u4", varying, start).tolist())
+        sizes = [next(given_sizes) if size is None else size for size in fixed_sizes]
+        first = start + 4 * varying + sum(sizes[:column])
+        row = mosaic().decode(entry["column_encodings"][column], content[first : first + sizes[column]])
+        if row.ndim != 1 or len(row) < 2 or row.dtype.kind not in "iu":
+            raise DataError(f"{name} holds a {row.dtype} array of shape {row.shape}, not a row of ids. {_WAY_OUT}")
+        yield row
+
+
+def convert_shard(row_format: RowFormat, name: str, entry: IndexEntry, content: bytes) -> bytes:
+    rows = list(token_rows(name, entry, content))
+    if other_widths := {len(row) for row in rows} - {row_format.width}:
+        raise DataError(
+            f"{name} has a row of {min(other_widths)} ids, and the first has {row_format.width}. {_WAY_OUT}"
+        )
+    ids = np.stack(rows)
+    for extreme in (int(ids.min()), int(ids.max())):
+        if not 0 <= extreme < row_format.vocab_size:
+            raise DataError(
+                f"{name} holds the id {extreme}, and data.tokenizer has {row_format.vocab_size:,} tokens. "
+                "Give the tokenizer that made these ids."
+            )
+    return ids.astype(row_format.dtype).tobytes()
+
+
+def _token_column(name: str, entry: IndexEntry) -> int:
+    names, encodings = entry.get("column_names", []), entry.get("column_encodings", [])
+    arrays = [column for column, encoding in enumerate(encodings) if encoding.partition(":")[0] == "ndarray"]
+    named = [column for wanted in _TOKEN_COLUMNS for column in arrays if names[column] == wanted]
+    if entry["format"] != "mds" or not (named or len(arrays) == len(names) == 1):
+        columns = ", ".join(f"{column} ({encoding})" for column, encoding in zip(names, encodings, strict=True))
+        raise DataError(f"{name} has no column of token ids. Its columns are: {columns}. {_WAY_OUT}")
+    return (named or arrays)[0]

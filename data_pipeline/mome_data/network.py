@@ -1,0 +1,80 @@
+"""What every download shares: retries, and messages without credentials."""
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from mome_data.errors import DataError, UnavailableError
+
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 15.0
+_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
+_LASTING_ERROR_NAMES = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
+_LASTING_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
+
+log = logging.getLogger("mome_data")
+
+
+def is_url(source: str | Path) -> bool:
+    return isinstance(source, str) and bool(re.match(r"[a-zA-Z][\w+.:-]*://", source))
+
+
+def redact(text: str) -> str:
+    """`text` without the user, password and query of any URL in it."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    # Elsewhere than on the web, a question mark without a value is part of a glob.
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*|\?[^\s'\"=]*=[^\s'\"]*", r"\1", text)
+
+
+def retrying(action: Callable[[], T], what: str, patience: float) -> T:
+    """Call `action` until it succeeds, fails in a way that waiting cannot cure, or has failed for `patience` s."""
+    first_failure, pause = None, 0.25
+    while True:
+        try:
+            return action()
+        except DataError:
+            raise
+        except Exception as error:  # Each storage client has errors of its own.
+            problem = redact(f"Cannot fetch {what} ({type(error).__name__}: {error}).")
+            first_failure = first_failure or time.monotonic()
+            # The cause is left out, because a traceback would show it with its credentials.
+            if isinstance(error, ImportError):
+                raise UnavailableError(f"{problem} Install the package that this kind of address needs.") from None
+            if _lasts(error):
+                raise UnavailableError(f"{problem} Check the address, your credentials and the free disk.") from None
+            if time.monotonic() - first_failure >= patience:
+                raise UnavailableError(
+                    f"{problem} It has failed for {patience:g} seconds. Run the same command again once that is mended."
+                ) from None
+        log.warning("%s Trying again.", problem)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def is_missing(error: BaseException) -> bool:
+    """S3 answers 403 for a missing key to those who may not list the bucket."""
+    return isinstance(error, FileNotFoundError) or _http_status(error) in (403, 404)
+
+
+def _lasts(error: BaseException) -> bool:
+    if status := _http_status(error):
+        return 400 <= status < 500 and status not in (408, 429)
+    if isinstance(error, FileNotFoundError) and error.__cause__:
+        return _lasts(error.__cause__)  # fsspec reports an HTTP server that is down as a missing file.
+    return (
+        isinstance(error, _LASTING_ERRORS)
+        or type(error).__name__ in _LASTING_ERROR_NAMES
+        or getattr(error, "errno", None) in _LASTING_ERRNOS
+    )
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(response, "status_code", None) or getattr(error, "status", None)

@@ -1,0 +1,86 @@
+"""Source files behind any fsspec address, such as hf://, s3:// or https://."""
+
+import glob
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mome_data.network import redact, retrying
+
+PATIENCE = 600.0
+_VERSION_KEYS = ("blob_id", "ETag", "etag", "md5Hash", "mtime")
+
+
+@dataclass(frozen=True, repr=False)
+class RemotePath:
+    """It prints without credentials. `size` and `version` are known only for a file that was listed."""
+
+    system: Any
+    path: str
+    size: int = 0
+    version: str = ""
+
+    @classmethod
+    def parse(cls, url: str) -> "RemotePath":
+        return cls(*retrying(partial(_connect, url), url, PATIENCE))
+
+    def __repr__(self) -> str:
+        return redact(self.system.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(self.system, f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(str(self).rstrip("/"))
+
+    @property
+    def is_glob(self) -> bool:
+        return glob.has_magic(str(self))
+
+    def described(self) -> "RemotePath":
+        return self._with(self._ask("info", self.path))
+
+    def matches(self) -> Iterator[tuple["RemotePath", bool]]:
+        """What the glob matches in order of name, and whether each is a folder."""
+        return self._entries(self._ask("glob", self.path, detail=True).values())
+
+    def walk(self) -> Iterator["RemotePath"]:
+        """The files under a folder, without hidden ones. fsspec's own `find` passes over a folder that fails."""
+        for member, is_folder in self._entries(self._ask("ls", self.path, detail=True)):
+            if not member.name.startswith(".") and len(member.path.rstrip("/")) > len(self.path.rstrip("/")):
+                yield from member.walk() if is_folder else [member]
+
+    def download(self, target: Path) -> None:
+        def attempt() -> None:
+            self.system.get_file(self.path, str(target))
+            if self.size and target.stat().st_size != self.size:
+                raise OSError(f"{target.stat().st_size:,} of {self.size:,} bytes arrived")
+
+        retrying(attempt, str(self), PATIENCE)
+
+    def _ask(self, method: str, path: str, **options: Any) -> Any:
+        return retrying(partial(getattr(self.system, method), path, **options), str(self), PATIENCE)
+
+    def _entries(self, listing: Any) -> Iterator[tuple["RemotePath", bool]]:
+        for info in sorted(listing, key=lambda info: info["name"].split("/")):
+            yield RemotePath(self.system, info["name"])._with(info), info["type"] == "directory"
+
+    def _with(self, info: dict[str, Any]) -> "RemotePath":
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        return RemotePath(self.system, self.path, info.get("size") or 0, version)
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    import fsspec  # type: ignore[import-untyped]
+
+    options = {}
+    if url.startswith(("http://", "https://")):
+        import aiohttp
+
+        # By default aiohttp gives a whole download five minutes, and ignores the proxy variables.
+        options["client_kwargs"] = {"timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=60), "trust_env": True}
+    return fsspec.core.url_to_fs(url, **options)

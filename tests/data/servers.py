@@ -1,0 +1,106 @@
+"""Servers on loopback that tests can stop and start again."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+RCLONE = shutil.which("rclone", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class S3Server:
+    """rclone, serving each folder in `root` as a bucket. `env` points boto3 at it and at nothing else."""
+
+    def __init__(self, root):
+        self.root = root
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self.env = {
+            "S3_ENDPOINT_URL": f"http://127.0.0.1:{self._port}",
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": "hunter2",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_MAX_ATTEMPTS": "1",  # so that an outage reaches our own retries
+            "no_proxy": "127.0.0.1",
+        }
+
+    def start(self):
+        options = [f"--addr=127.0.0.1:{self._port}", "--auth-key=tester,hunter2", "--dir-cache-time=0s", "--config="]
+        self._process = subprocess.Popen([RCLONE, "serve", "s3", "--quiet", *options, self.root])
+        wait_until(self._answers, 30)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _answers(self):
+        assert self._process.poll() is None, "rclone 1.65 or later is needed; .ci/streaming installs it"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+
+
+class WebServer(ThreadingHTTPServer):
+    """Serves `root`, and serves it as any data set of the Hugging Face Hub too.
+
+    `faults` maps a file's name to what its next downloads get: an HTTP status, or "cut" for half of the file.
+    """
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), partial(_Handler, directory=root))
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.downloads, self.faults, self.on_download = [], {}, lambda: None
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        super().__exit__(*error)
+
+
+class _Handler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path.startswith("/api/datasets/"):
+            files = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": "0" * 40}
+                for path in Path(self.directory).iterdir()
+            ]
+            return self._send(json.dumps(files if "/tree/" in self.path else {"id": self.path}).encode())
+        path = Path(self.translate_path(self.path))
+        if path.is_file():
+            self.server.downloads.append(self.path)
+            self.server.on_download()
+            fault = next(self.server.faults.get(path.name, iter([])), None)
+            if fault == "cut":
+                return self._send(path.read_bytes(), share=0.5)
+            if fault:
+                return self.send_error(fault)
+        return super().do_GET()
+
+    def translate_path(self, path):
+        return super().translate_path(path.rpartition("/resolve/main")[2])
+
+    def _send(self, content, share=1):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content[: int(share * len(content))])
+
+    def log_message(self, *arguments):
+        pass
