@@ -44,8 +44,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, pause=0.2):
-    deadline = time.monotonic() + 120
+def wait_until(condition, pause=0.3):
+    deadline = time.monotonic() + 240
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(pause)

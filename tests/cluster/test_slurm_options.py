@@ -48,6 +48,8 @@ def test_a_sweep_has_a_run_for_each_combination(tmp_path):
         ("tiny --slurm --dry-run --parts 2", "--parts is for"),
         ("--slurm --dry-run --nodes 2 prepare text --out set", "--nodes is for training"),
         ("--slurm --dry-run prepare text --out set --seq-len many", "--seq-len"),
+        ("--slurm --dry-run prepare --for tinny --out set", "Did you mean tiny"),
+        ("--slurm --parts 2 prepare text --out set", "text does not exist"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_submitted(tmp_path, arguments, message):

@@ -11,7 +11,7 @@ from megatron_mome.settings.layout import check_layout
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.train import RecipeArguments
 from mome_launch.output import JsonFlag, print_json
-from mome_launch.recipe_files import one_recipe, settings_from
+from mome_launch.recipe_files import load_recipe, one_recipe, settings_from, split_arguments
 from mome_launch.slurm import scripts, submit
 from mome_launch.slurm.request import Request
 from mome_launch.slurm.sweep import runs_of
@@ -114,13 +114,31 @@ def _queue_training(
 
 
 def _queue_prepare(request: Request, arguments: Sequence[str], parts: int, dry_run: bool) -> dict[str, Any]:
-    _refuse({word[2:].partition("=")[0] for word in arguments} & {"part", "merge"}, "is for the job to set")
-    parser = typer.Typer(add_completion=False, rich_markup_mode=None)
-    parser.command(context_settings={"ignore_unknown_options": True})(prepare)
-    typer.main.get_command(parser).make_context("mome prepare", list(arguments))
+    _check_prepare(arguments, files_exist=not (dry_run or request.after))
     texts = [scripts.parts_script(request, arguments, parts), scripts.merge_script(request, arguments, parts)]
     array, merge = (None, None) if dry_run else submit.submit_with_merge(*texts)
     return {"job": merge, "parts_job": array, "scripts": texts}
+
+
+def _check_prepare(arguments: Sequence[str], files_exist: bool) -> None:
+    """Its options, recipe and local sources. Addresses are left to the job, whose node may reach other hosts."""
+    parser = typer.Typer(add_completion=False, rich_markup_mode=None)
+    parser.command(context_settings={"ignore_unknown_options": True})(prepare)
+    given = typer.main.get_command(parser).make_context("mome prepare", list(arguments)).params
+    if given["part"] is not None or given["merge"]:
+        raise SettingsError("--part and --merge are for the jobs to set; give only --parts N.")
+    sources, overrides = split_arguments(given["arguments"] or ())
+    if given["recipe"]:
+        load_recipe(given["recipe"], overrides)
+    elif overrides or not sources:
+        raise SettingsError("prepare needs a SOURCE, or --for RECIPE; settings need the latter.")
+    if files_exist:
+        from mome_data.named_corpora import CORPORA
+        from mome_data.network import is_url
+        from mome_data.sources import find_files
+
+        local = [each for each in (*sources, *(given["val"] or ())) if each not in CORPORA and not is_url(each)]
+        find_files(local, Path(given["out"]).expanduser())
 
 
 def _describe(result: dict[str, Any]) -> str:
