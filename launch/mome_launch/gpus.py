@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+GPUS_PER_NODE = 8
+
 
 class Gpu(NamedTuple):
     name: str

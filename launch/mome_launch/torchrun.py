@@ -27,7 +27,7 @@ class Node(NamedTuple):
     """This machine's place in a job."""
 
     rank: int = 0
-    count: int = 1
+    total: int = 1
     rendezvous: str = ""  # HOST:PORT of node 0
 
 
@@ -71,9 +71,9 @@ def run_ranks(arguments: Sequence[str], ranks: int, node: Node) -> int | Cause:
 
 
 def _rendezvous(node: Node) -> list[str]:
-    if node.count > 1:
+    if node.total > 1:
         # The static kind keeps the scheduler's order of machines, so ranks that are neighbours share a switch.
-        return [f"--nnodes={node.count}", f"--node-rank={node.rank}", f"--rdzv-endpoint={node.rendezvous}"]
+        return [f"--nnodes={node.total}", f"--node-rank={node.rank}", f"--rdzv-endpoint={node.rendezvous}"]
     # One machine needs no other interface, and its host name may not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     return ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]

@@ -9,12 +9,15 @@ from runs import arguments_for
 
 pytestmark = needs_slurm
 ODD = """a "b" 'c' $HOME `id` #%j \\ é"""
+START = """#!/bin/bash
+trap 'touch "$MOME_STOP_FILE"' TERM
+printf '%s\\n' "$@" >"$MOME_LOGS/started-$SLURM_NODEID"
+"""
 # The first attempt works until it is asked to stop, and the second finishes.
 UNTIL_ASKED = """
-trap 'touch "$MOME_STOP_FILE"' TERM
 ((SLURM_RESTART_COUNT)) && exit 0
 until [[ -e $MOME_STOP_FILE ]]; do sleep 0.2; done
-exit 75
+sleep 1; exit 75
 """
 
 
@@ -22,7 +25,7 @@ exit 75
 def submit(slurm, data, tmp_path):
     def submit_job(behaviour, *options, folder=tmp_path / "run"):
         program = tmp_path / "$program"
-        program.write_text(f'#!/bin/bash\nprintf "%s\\n" "$@" >"$MOME_LOGS/started-$SLURM_NODEID"\n{behaviour}\n')
+        program.write_text(START + behaviour)
         program.chmod(0o755)
         arguments = [*arguments_for(data, folder), "--nproc", 1, "--python", program, *options, "--json"]
         done = slurm.launch(*arguments, cwd=tmp_path)
@@ -62,7 +65,7 @@ def test_a_queued_run_is_not_submitted_twice_and_a_cancelled_one_stays_cancelled
 
 
 def test_a_job_that_another_preempts_is_requeued_without_counting_as_a_failure(slurm, submit, tmp_path):
-    saving_for_longer_than_kill_wait = UNTIL_ASKED.replace("exit 75", "sleep 14; exit 75")
+    saving_for_longer_than_kill_wait = UNTIL_ASKED.replace("sleep 1; exit", "sleep 14; exit")
     job = submit(saving_for_longer_than_kill_wait, "--nodes", 2, "--cpus", 8, "--retries", 0)
     wait_until(lambda: len(list(tmp_path.glob("run/logs/*/started-*"))) == 2)
     slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=tmp_path)
@@ -94,17 +97,21 @@ def test_a_sweep_is_an_array_whose_tasks_requeue_alone_and_text_stays_text(slurm
     first, last = (tmp_path / ODD / f"run.seed={seed}" for seed in (1, 2))
     wait_until(lambda: attempts(first) and attempts(last))
     assert slurm.call("squeue", "--noheader", "--format=%j|%k").splitlines() == [f"{ODD}|{ODD}"] * 2
-    slurm.call("scancel", "--batch", "--signal=TERM", f"{job}_1")
+    slurm.call("scancel", "--full", "--signal=TERM", f"{job}_1")
     wait_until(lambda: len(attempts(last)) == 2)
     assert attempts(first) == [".0"]
+    assert not list(last.glob("logs/*.failures"))
     assert slurm.show(f"{job}_0", "JobState") == "RUNNING"
     received = (last / f"logs/{job}_1.0/started-0").read_text().splitlines()
     assert ODD in received
     assert received[-3:] == ["--run.device=cuda", "--run.seed=2", f"--run.dir={last}"]
     assert "hello 0" in (tmp_path / f"slurm-{job}_1.out").read_text()
+    by_hand = slurm.call("sbatch", "--parsable", "--hold", last / f"logs/{job}.sbatch").strip()
+    assert slurm.call("squeue", "--noheader", f"--jobs={by_hand}", "--format=%j|%k") == f"{ODD}|{ODD}\n"
 
 
-def test_what_slurm_refuses_is_reported_and_leaves_nothing_behind(slurm, data, tmp_path):
+def test_what_slurm_refuses_is_reported_and_leaves_nothing_behind(slurm, data, tmp_path, monkeypatch):
+    monkeypatch.setitem(slurm.env, "SBATCH_PARTITION", "main")  # a site's default, which the option overrules
     done = slurm.launch(*arguments_for(data, tmp_path / "run"), "--nproc", 1, "--partition", "none", cwd=tmp_path)
     assert done.returncode == 1
     assert "invalid partition" in done.stderr.lower()

@@ -10,13 +10,13 @@ from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.train import RecipeArguments
+from mome_launch.gpus import GPUS_PER_NODE
 from mome_launch.output import JsonFlag, print_json
 from mome_launch.recipe_files import load_recipe, one_recipe, settings_from, split_arguments
 from mome_launch.slurm import scripts, submit
 from mome_launch.slurm.request import Request
 from mome_launch.slurm.sweep import runs_of
 
-_GPUS_PER_NODE = 8
 _WITHOUT_SLURM = {"arguments", "nproc", "as_json"}
 _NOT_FOR_PREPARE = {"nproc", "nodes", "gpu", "sweep"}
 
@@ -63,7 +63,7 @@ def launch(
         result = _queue_prepare(request, arguments[1:], parts or 1, dry_run)
     else:
         _refuse(given & {"parts"}, "is for `mome launch --slurm --parts N prepare ...`")
-        result = _queue_training(request, arguments, sweep or (), nodes, nproc or _GPUS_PER_NODE, gpu, dry_run)
+        result = _queue_training(request, arguments, sweep or (), nodes, nproc or GPUS_PER_NODE, gpu, dry_run)
     if as_json:
         print_json(result)
     else:
@@ -107,7 +107,7 @@ def _queue_training(
     from mome_launch.preflight import find_start, preflight
 
     for run in runs:
-        # The job that this one waits for may be making its data or its first weights.
+        # The job that this one waits for may still be making its data.
         if not (request.after and run.settings.data.path):
             find_start(run.settings, *preflight(run.settings, nodes * ranks))
     return result | {"job": submit.submit_training(script, runs)}

@@ -6,13 +6,12 @@ from typing import Any
 
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.settings.schema import Settings
-from mome_launch.gpus import Gpu
+from mome_launch.gpus import GPUS_PER_NODE, Gpu
 from mome_launch.planning.memory import memory_bytes
 from mome_launch.planning.rows import RowCounter
 from mome_launch.planning.stage import FP32, PlannedStage
 from mome_launch.planning.traffic import Transfer, transfers
 
-GPUS_PER_NODE = 8
 _USABLE_MEMORY, _USABLE_RATE = 0.85, 0.7
 _OVERHEAD_TOKENS = 1024
 

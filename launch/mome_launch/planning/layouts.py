@@ -8,7 +8,8 @@ from typing import Any
 from megatron_mome.settings.fields import SettingsError, divisors
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import ParallelSettings, Settings
-from mome_launch.planning.estimate import GPUS_PER_NODE, Estimator
+from mome_launch.gpus import GPUS_PER_NODE
+from mome_launch.planning.estimate import Estimator
 
 _MOST_STAGES = 8
 

@@ -3,7 +3,7 @@
 from megatron_mome.model.config import ModelConfig
 from mome_launch.planning.stage import FP32, PlannedStage
 
-_BUFFER_SLACK = 17 / 16  # a table's buffers grow a little past what a step needs
+_BUFFER_SLACK = 1.1  # a table's buffers grow a little past the largest step, which is above the mean
 
 
 def memory_bytes(stage: PlannedStage) -> dict[str, int]:
@@ -16,7 +16,7 @@ def _dense_state(stage: PlannedStage) -> dict[str, float]:
     if stage.deepspeed:
         # DeepSpeed's own shards come on top of each owner's weights and gradients.
         return {
-            "weights": stage.itemsize * dense.held / (stage.ranks if zero == 3 else 1),
+            "weights": stage.itemsize * (stage.kept_whole + dense.held / stage.ranks * (zero == 3)),
             "gradients": FP32 * (dense.owned + dense.held / (stage.ranks if zero > 1 else 1)),
             "optimizer": FP32 * (dense.owned + dense.moments + dense.held / stage.ranks),
         }

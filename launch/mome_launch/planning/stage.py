@@ -11,6 +11,7 @@ from mome_launch.planning.dense import dense_sizes
 from mome_launch.planning.rows import RowCounter
 
 FP32 = 4
+_ZERO_3_REUSE = 10**9  # DeepSpeed's default stage3_max_reuse_distance
 
 
 class PlannedStage(Placement):
@@ -28,6 +29,8 @@ class PlannedStage(Placement):
 
         owners, roles = self.data_size if settings.parallel.zero else 1, Schedule(settings, config).adam_groups
         self.dense = dense_sizes(config, tuple(self.parts), owners, frozenset(roles), train.freeze != "none")
+        # The weights that stay on a rank from a forward pass to its backward pass.
+        self.kept_whole = min(self.dense.held, _ZERO_3_REUSE) if settings.parallel.zero == 3 else self.dense.held
 
         self.row_size = math.prod(config.table_shape[1:])
         self.tables = len(config.table_layers)

@@ -53,7 +53,8 @@ def _deepspeed(stage: PlannedStage) -> list[Transfer]:
     """In passes over the weights: DeepSpeed's own, then those between it and each weight's owner."""
     zero, share = stage.settings.parallel.zero, stage.dense.held * _to_others(stage.ranks)
     gradients = {1: 2 + 2, 2: 2 * stage.micro_batches + 2, 3: stage.micro_batches + 1}[zero]
-    weights = (2 * stage.micro_batches if zero == 3 else 1) + 1
+    gathers = stage.micro_batches * (2 - stage.kept_whole / stage.dense.held) if zero == 3 else 1
+    weights = gathers + 1
     return [
         Transfer("gradients", gradients * FP32 * share, stage.ranks, ring=True),
         Transfer("weights", weights * stage.itemsize * share, stage.ranks, ring=True),

@@ -12,6 +12,7 @@ read_state() {
 
 # scontrol would also revive a job that its owner has cancelled.
 requeue() {
+    scontrol show job "$job" | grep -q ' Requeue=0' && return
     for _ in 1 2 3; do
         read_state
         [[ $state == RUNNING* || $state == *TimeLimit ]] || return

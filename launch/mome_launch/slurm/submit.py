@@ -1,5 +1,6 @@
 """Checks a job as far as a login node can, and hands it to sbatch."""
 
+import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ LOGS = "logs"
 def submit(script: str, *options: str) -> int:
     """Returns the job's id."""
     # With several clusters, the answer is ID;CLUSTER.
-    return int(_call("sbatch", "--parsable", *options, text=script).split()[-1].partition(";")[0])
+    return int(_sbatch(script, "--parsable", *options).split()[-1].partition(";")[0])
 
 
 def submit_with_merge(parts: str, merge: str) -> list[int]:
-    _call("sbatch", "--test-only", text=merge)
+    _sbatch(merge, "--test-only")
     array = submit(parts)
     return [array, submit(merge, f"--dependency=afterok:{array}", "--kill-on-invalid-dep=yes")]
 
@@ -30,13 +31,19 @@ def submit_training(script: str, runs: Sequence[Run]) -> int:
         if ours := queued & {path.stem for path in (run.folder / LOGS).glob("*.sbatch")}:
             job = min(ours)
             raise SettingsError(f"Job {job} is queued or running for {run.folder}; `scancel {job}` or set run.dir.")
-    _call("sbatch", "--test-only", text=script)
+    _sbatch(script, "--test-only")
     for run in runs:
         (run.folder / LOGS).mkdir(parents=True, exist_ok=True)
     number = submit(script)
     for run in runs:
         Path(run.folder, LOGS, f"{number}.sbatch").write_text(script, "utf-8")
     return number
+
+
+def _sbatch(script: str, *options: str) -> str:
+    # Variables such as SBATCH_ACCOUNT overrule a script's own lines, but not the command line.
+    header = script.partition("\n\n")[0].split("\n")[1:]
+    return _call("sbatch", *(shlex.split(line)[1] for line in header), *options, text=script)
 
 
 def _call(program: str, *arguments: str, text: str = "") -> str:
