@@ -1,6 +1,7 @@
 """Where a data set lies: a folder, or an address in object storage."""
 
 import posixpath
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -20,7 +21,7 @@ class Location:
         self._patience = min(patience, _OPENING_PATIENCE)
         self._of_thread = threading.local()
         # Azure's addresses have the form container@account, so only a password or a query counts.
-        if self.folder is None and ("?" in self._address or ":" in self._address.split("/")[2].rpartition("@")[0]):
+        if self.folder is None and re.search(r"\?|://[^/]*:[^/]*@", self._address):
             raise DataError(
                 f"The address of {redact(self._address).partition('?')[0]} holds credentials, which would be saved in "
                 "every checkpoint. Give them in the environment, such as in AWS_ACCESS_KEY_ID."

@@ -83,6 +83,8 @@ def parse_index(content: bytes) -> list[IndexEntry]:
         files = [entry["raw_data"], stored_file(entry)]
         if not all({"basename", "bytes", "hashes"} <= set(file) for file in files) or "compression" not in entry:
             raise ValueError("a shard's entry is incomplete")
+        if not all(isinstance(count, int) for count in (entry["samples"], *(file["bytes"] for file in files))):
+            raise ValueError("a shard's size is not a whole number")
     return [entry for entry in entries if entry["samples"]]
 
 

@@ -75,7 +75,7 @@ class RemotePath:
 
 
 def _connect(url: str) -> tuple[Any, str]:
-    import fsspec  # type: ignore[import-untyped]
+    import fsspec
 
     options = {}
     if url.startswith(("http://", "https://")):

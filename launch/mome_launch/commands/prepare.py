@@ -2,9 +2,7 @@
 
 import math
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,13 +14,12 @@ from megatron_mome.settings.schema import Settings
 from mome_data.errors import DataError
 from mome_launch.output import JsonFlag, print_json
 from mome_launch.recipe_files import load_recipe, split_arguments
+from mome_launch.stages import show_stages
 
 if TYPE_CHECKING:
     from mome_data.manifest import SplitCounts
     from mome_data.prepare import Report
     from mome_data.tokenizer import Tokenizer
-
-_SECONDS_BETWEEN_LINES = 15
 
 
 def prepare(
@@ -85,7 +82,7 @@ def prepare(
         limit_threads(workers)
     limit = None if max_tokens is None else math.ceil(max_tokens)
     wanted = _wanted(sources, settings, tokenizer, vocab_size, seq_len, limit)
-    with _progress_bar() if sys.stderr.isatty() else _progress_lines() as progress:
+    with show_stages() as progress:
         report = prepare_dataset(
             out=out,
             val=val or (),
@@ -175,37 +172,6 @@ def _check_against_paper(
             f"This will not be the paper's data: {'; '.join(differences)}. Train on it with --data.corpus any.",
             file=sys.stderr,
         )
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
-    from rich.console import Console
-    from rich.progress import Progress, TaskID
-
-    tasks: dict[str, TaskID] = {}
-    with Progress(console=Console(stderr=True), transient=True) as bars:
-
-        def show(stage: str, share: float) -> None:
-            if stage not in tasks:
-                for finished in tasks.values():
-                    bars.update(finished, completed=1)
-                tasks[stage] = bars.add_task(stage, total=1)
-            bars.update(tasks[stage], completed=share)
-
-        yield show
-
-
-@contextmanager
-def _progress_lines() -> Iterator[Callable[[str, float], None]]:
-    shown_at: dict[str, float] = {}
-
-    def show(stage: str, share: float) -> None:
-        now = time.monotonic()
-        if stage not in shown_at or now - shown_at[stage] >= _SECONDS_BETWEEN_LINES:
-            print(f"{stage}: {share:.0%}" if stage in shown_at else stage, file=sys.stderr, flush=True)
-            shown_at[stage] = now
-
-    yield show
 
 
 def _describe(report: "Report", out: Path, part: int | None) -> Iterator[str]:
