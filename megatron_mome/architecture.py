@@ -16,6 +16,7 @@ _BACKBONE = {
     )
 }
 _MOME = {f"memory.{name}": name for name in ("slots", "top_k", "router", "injection")}
+_BANK = {"bank.mode": "bank"} | {f"bank.{name}": f"bank_{name}" for name in ("entries", "length", "search", "probes")}
 _MOE = {
     "moe.experts": "experts",
     "moe.top_k": "experts_per_token",
@@ -39,6 +40,9 @@ def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConf
         rope_scaling=tuple(numbers_in("model.rope_scaling", model.rope_scaling, float)),
         **{field: values[key] for key, field in keys.items()},
     )
+    if settings.bank.mode != "none":
+        layers = set(numbers_in("bank.layers", settings.bank.layers, int)) - {model.layers - 1}
+        config = replace(config, bank_at=tuple(sorted(layers)), **{field: values[key] for key, field in _BANK.items()})
     if memory.kind == "none":
         return config
     return replace(
@@ -57,7 +61,11 @@ def shape_settings(config: ModelConfig) -> dict[str, Any]:
         "model.vocab_size": config.vocab_size,
         "model.rope_scaling": ",".join(f"{number:.12g}" for number in config.rope_scaling),
         "memory.kind": config.memory_kind,
+        "bank.mode": "none",
     }
+    if config.bank:
+        values |= {key: getattr(config, field) for key, field in _BANK.items()}
+        values["bank.layers"] = ",".join(map(str, config.bank_layers))
     if config.memory_kind == "none":
         return values
     values |= {"memory.layers": ",".join(map(str, config.memory_layers)), "memory.rows": "identity"}
@@ -74,6 +82,11 @@ def describe(config: ModelConfig) -> str:
         f"{config.layers} {config.backbone} layers of width {config.width}",
         names.get(config.memory_kind, f"MoME, {config.top_k} of {config.slots} slots"),
     ]
+    if config.bank:
+        parts[1:] = [
+            *parts[1:][: config.memory_kind != "none"],
+            f"a {config.bank} bank of {config.bank_entries:,} entries",
+        ]
     if config.experts:
         parts.append(f"{config.experts_per_token} of {config.experts} experts")
     return ", ".join(parts)

@@ -44,7 +44,13 @@ def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeyp
 
     hidden = model(tokens)
     total = loss.SummedLoss.apply(
-        hidden.flatten(0, 1), model.output_matrix, targets.flatten(), 101, model.logit_cap, loss.capped_cross_entropy
+        hidden.flatten(0, 1),
+        model.output_matrix,
+        targets.flatten(),
+        101,
+        model.logit_cap,
+        loss.capped_cross_entropy,
+        None,
     )
     (total / 7).backward()
 

@@ -16,9 +16,9 @@ from megatron_mome.model.size import count_parameters
 from mome_checkpoints.export_weights import write_weights
 from mome_checkpoints.hub_format import CONFIG, EXPORT_VERSION, MODEL_TYPE
 from mome_checkpoints.manifest import TOKENIZER
+from mome_checkpoints.new_folder import new_folder
 from mome_checkpoints.source import ModelSource
 from mome_checkpoints.stock import is_stock, to_stock_config
-from mome_checkpoints.streamed import new_folder
 
 _CARD = """\
 ---
@@ -45,8 +45,8 @@ It needs torch 2.11 and transformers 4.57, or later.
 """
 
 
-def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes: int) -> None:
-    """Nothing of the run's settings goes in, so no path or address does."""
+def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes: int, with_text: bool = False) -> None:
+    """Nothing of the run's settings goes in, so no path or address does. Nor, unless asked, does training text."""
     config, type_name = source.config, str(dtype).removeprefix("torch.")
     with new_folder(out) as folder:
         generation = _write_tokenizer(source, folder)
@@ -64,7 +64,7 @@ def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes
             trust="" if is_stock(config) else ", trust_remote_code=True",
         )
         (folder / "README.md").write_text(card, encoding="utf-8")
-        write_weights(source, folder, dtype, shard_bytes)
+        write_weights(source, folder, dtype, shard_bytes, with_text)
 
 
 def _own_config(config: ModelConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_mome.bank.keeper import ENTRIES
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.hub_format import INDEX, WEIGHTS, exported_name
 from mome_checkpoints.source import ModelSource
@@ -27,8 +28,8 @@ class _Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
-    """A tensor above `shard_bytes` gets a file of its own."""
+def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_bytes: int, with_text: bool) -> None:
+    """A tensor above `shard_bytes` gets a file of its own. So does the bank, whose file an edit replaces."""
     config = source.config
     files: list[list[_Entry]] = [[]]
     for weight in streamed_weights(source):
@@ -36,17 +37,18 @@ def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_b
         if is_stock(config) and weight.name.endswith(("embedding", "head")):
             rows = config.vocab_size
         # As in training, our scales and biases stay fp32.
-        stored = dtype if others or is_stock(config) else weight.dtype
+        stored = dtype if (others or is_stock(config)) and weight.dtype.is_floating_point else weight.dtype
         entry = _Entry(weight, exported_name(weight.name, config), (rows, *others), stored)
-        if files[-1] and sum(each.size for each in files[-1]) + entry.size > shard_bytes:
+        names = [weight.name, *(each.weight.name for each in files[-1])]
+        if files[-1] and (sum(each.size for each in files[-1]) + entry.size > shard_bytes or ENTRIES in names):
             files.append([])
         files[-1].append(entry)
     if len(files) == 1:
-        _write_file(folder / WEIGHTS, files[0])
+        _write_file(folder / WEIGHTS, files[0], with_text)
         return
     named = {f"model-{number:05}-of-{len(files):05}.safetensors": file for number, file in enumerate(files, 1)}
     for name, entries in named.items():
-        _write_file(folder / name, entries)
+        _write_file(folder / name, entries, with_text)
     index = {
         "metadata": {"total_size": sum(entry.size for entries in files for entry in entries)},
         "weight_map": {entry.name: name for name, entries in named.items() for entry in entries},
@@ -54,7 +56,7 @@ def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_b
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _write_file(path: Path, entries: list[_Entry]) -> None:
+def _write_file(path: Path, entries: list[_Entry], with_text: bool) -> None:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each starts aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -68,6 +70,8 @@ def _write_file(path: Path, entries: list[_Entry]) -> None:
         for entry in entries:
             for block in entry.weight.blocks(entry.shape[0]):
                 stored = block.to(entry.dtype)
+                if entry.weight.name == ENTRIES and not with_text:
+                    stored[(stored[:, -3] > 0) & (stored[:, -2] == 0)] = 0  # a subject, and no relation
                 if not torch.stack(stored.aminmax()).isfinite().all():
                     raise CheckpointError(
                         f"{entry.weight.name} is not finite in {entry.dtype}; export fp32, or an earlier checkpoint."

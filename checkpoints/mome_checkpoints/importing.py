@@ -7,15 +7,17 @@ from typing import cast
 from torch import Tensor
 
 from megatron_mome.architecture import shape_settings
+from megatron_mome.bank.keeper import ENTRIES
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.build import build_settings
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.manifest import TOKENIZER, Provenance
+from mome_checkpoints.new_folder import new_folder
 from mome_checkpoints.run_folder import RunFolder
 from mome_checkpoints.source import ModelSource
 from mome_checkpoints.store import save_checkpoint
-from mome_checkpoints.streamed import new_folder, streamed_weights
+from mome_checkpoints.streamed import streamed_weights
 
 
 def import_model(source: ModelSource, out: Path) -> None:
@@ -27,7 +29,9 @@ def import_model(source: ModelSource, out: Path) -> None:
     settings = build_settings(shape_settings(config)).flat()
     provenance = Provenance(0, 0, asdict(config), "", tokenizer.fingerprint, source.conventions)
     weights = {weight.name: Shard.whole(cast(Tensor, weight)) for weight in streamed_weights(source)}
+    # In files of its own, which an edit replaces.
+    groups = {"bank": {ENTRIES: weights.pop(ENTRIES)} if ENTRIES in weights else {}, "weights": weights}
     with new_folder(out) as folder:
         (folder / TOKENIZER).write_bytes(tokenizer.json.encode())
-        save_checkpoint(RunFolder(folder), provenance, {"weights": weights}, settings, folder / TOKENIZER, World())
+        save_checkpoint(RunFolder(folder), provenance, groups, settings, folder / TOKENIZER, World())
         (folder / TOKENIZER).unlink()

@@ -11,6 +11,7 @@ import xxhash
 
 from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
+from mome_data.files import atomic_file
 
 FORMAT, VERSION = "megatron-mome checkpoint", 2
 MANIFEST, SETTINGS, TOKENIZER = "manifest.json", "settings.json", "tokenizer.json"
@@ -31,6 +32,7 @@ class Provenance:
     data_fingerprint: str
     tokenizer_fingerprint: str
     conventions: dict[str, Any] = field(default_factory=dict)  # of the pretrained model that the run began from
+    facts_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,8 @@ class Checkpoint:
             "shapes": self.shapes,
             "files": self.files,
         }
-        (self.folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}))
-        sync(self.folder / MANIFEST)
+        with atomic_file(self.folder / MANIFEST) as file:
+            file.write(json.dumps({**content, "checksum": _checksum(content)}).encode())
 
     def verified(self, name: str) -> Path:
         """The path of one of its files, once its bytes have matched the manifest."""

@@ -3,7 +3,9 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,6 +100,42 @@ def load_shards(checkpoint: Checkpoint, shards: Mapping[str, Shard], verified: s
         with safe_open(checkpoint.folder / file, framework="pt") as stored:
             for name, start, rows in parts:
                 _local(shards[name], rows).copy_(stored.get_slice(name)[rows.start - start : rows.stop - start])
+
+
+def read_whole(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Those of `names` that it holds, in their own shape and type."""
+    tensors = {}
+    for name in checkpoint.shapes.keys() & names:
+        file = next(file for file, entry in checkpoint.files.items() if name in entry["rows"])
+        with safe_open(checkpoint.verified(file), framework="pt") as stored:
+            tensors[name] = stored.get_slice(name)[:1].new_empty(checkpoint.shapes[name])
+    load_shards(checkpoint, {name: Shard.whole(tensor) for name, tensor in tensors.items()})
+    return tensors
+
+
+def replace_tensors(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor], prefix: str) -> None:
+    """New files first, then the manifest in one step, and only then are the files that held the old ones removed."""
+    old = [file for file, entry in checkpoint.files.items() if entry["rows"].keys() & tensors.keys()]
+    neighbours = {name for file in old for name in checkpoint.files[file]["rows"]} - tensors.keys()
+    shards = {
+        name: Shard.whole(tensor) for name, tensor in (read_whole(checkpoint, neighbours) | dict(tensors)).items()
+    }
+    files = {
+        file: FileEntry(
+            xxh3_128=entry["xxh3_128"], rows={name: rows for name, rows in entry["rows"].items() if name not in shards}
+        )
+        for file, entry in checkpoint.files.items()
+        if file not in old and not (entry["rows"] and entry["rows"].keys() <= shards.keys())
+    }
+    for index, rows in enumerate(_cut_into_files(shards)):
+        name = f"{prefix}-{index:05}.safetensors"
+        files[name] = _write_rows(checkpoint.folder / name, shards, rows)
+    shapes = checkpoint.shapes | {name: list(shard.shape) for name, shard in shards.items()}
+    replace(checkpoint, shapes=shapes, files=files).write()
+    with suppress(OSError):  # the write has happened
+        sync(checkpoint.folder)
+        for file in checkpoint.files.keys() - files.keys():
+            (checkpoint.folder / file).unlink()
 
 
 def _cut_into_files(shards: Mapping[str, Shard]) -> Iterator[dict[str, range]]:

@@ -1,19 +1,14 @@
 """A model's weights a block of rows at a time, for converting models that are larger than memory."""
 
 import math
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megatron_mome.model.transformer import unallocated
 from megatron_mome.parallel.shard import Shard
-from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.source import ModelSource
 
 BLOCK_ELEMENTS = 2**22
@@ -48,19 +43,3 @@ class StreamedWeight:
 def streamed_weights(source: ModelSource) -> list[StreamedWeight]:
     weights = unallocated(source.config).state_dict()
     return [StreamedWeight(source, name, weight.shape, weight.dtype) for name, weight in weights.items()]
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """A folder to write in, which becomes `out` only if all goes well."""
-    out = out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CheckpointError(f"{out} exists and is not an empty folder; name a new one.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(".partial", f".{out.name}.", out.parent))
-    try:
-        (scratch / "new").mkdir()  # with the user's umask, which mkdtemp ignores
-        yield scratch / "new"
-        (scratch / "new").rename(out)
-    finally:
-        shutil.rmtree(scratch)

@@ -23,7 +23,7 @@ from mome_launch.run import join
 from mome_launch.session import Session
 
 # In relative L2 norm.
-LIMITS = {"totals": 1e-5, "gradients": 1e-4, "optimizer": 1e-4, "weights": 1e-3}
+LIMITS = {"totals": 1e-5, "gradients": 1e-4, "optimizer": 1e-4, "weights": 1e-3, "bank": 1e-4}
 # Some weights start at zero, so the first steps leave others without a gradient.
 STEPS_BEFORE = 3
 
@@ -109,11 +109,11 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _take_step(session: Session) -> dict[str, dict[str, Shard]]:
     trainer = session.trainer
-    totals = trainer.compute_gradients(
-        trainer.batcher.prepare(session.samples(trainer.batcher.samples(trainer.steps_done)))
-    )
+    batch = trainer.batcher.prepare(session.samples(trainer.batcher.samples(trainer.steps_done)))
+    totals = trainer.compute_gradients(batch)
     gradients = trainer.gradients()
     trainer.apply_gradients(float(totals[0]))
+    trainer.update_bank(batch)
     scalars = {
         name: Shard.whole(value, session.world.rank == 0)
         for name, value in zip(("norm", "loss"), totals[:2].split(1), strict=True)

@@ -5,10 +5,12 @@ import sys
 
 import typer
 
+from mome_launch.commands.bank import bank
 from mome_launch.commands.bench_data import bench_data
 from mome_launch.commands.bench_kernel import bench_kernel
 from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
 from mome_launch.commands.check import check
+from mome_launch.commands.compare import compare
 from mome_launch.commands.convert import export, import_
 from mome_launch.commands.evaluate import evaluate
 from mome_launch.commands.generate import generate
@@ -18,6 +20,8 @@ from mome_launch.commands.plan import plan
 from mome_launch.commands.prepare import prepare
 from mome_launch.commands.profile import profile
 from mome_launch.commands.recipes import recipes
+from mome_launch.commands.routes import routes
+from mome_launch.commands.study import study
 from mome_launch.commands.train import train
 from mome_launch.failure import exit_with, under_torchrun
 
@@ -46,6 +50,10 @@ def main() -> None:
     app.command()(export)
     app.command("import")(import_)
     app.command()(groups)
+    app.add_typer(bank, name="bank")
+    app.add_typer(routes, name="routes")
+    app.command()(compare)
+    app.command(context_settings=_WITH_SETTINGS)(study)
     app.command(context_settings=_WITH_SETTINGS)(recipes)
     bench = typer.Typer(help="Time this project beside its baselines.", no_args_is_help=True, rich_markup_mode=None)
     bench.command("kernel")(bench_kernel)

@@ -9,7 +9,7 @@ from mome_launch.models import AnyModel
 
 def continue_text(model: AnyModel, prompt: str, sampling: Sampling) -> Iterator[str]:
     """A piece for each new token. The prompt starts a document."""
-    ids = [model.codec.bos_id, *model.codec.encode(prompt)]
+    ids = model.start_of(prompt)
     tokens = generate(model.decoder(len(ids) + sampling.max_tokens), ids, sampling, model.stop_ids)
 
     def pieces() -> Iterator[str]:

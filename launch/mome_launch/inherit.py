@@ -1,4 +1,4 @@
-"""A run that starts from a model takes its shape from it."""
+"""A run that starts from a model takes its shape from it, and one with built facts their length."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,6 +6,15 @@ from typing import Any
 
 
 def inherited_shape(values: Mapping[str, Any]) -> dict[str, Any]:
+    folder = Path(values.get("bank.path") or "no facts").expanduser()
+    if not folder.is_dir():
+        return _of_the_model(values)
+    from megatron_mome.bank.fact_set import FactSet
+
+    return {"bank.length": FactSet.load(folder).length} | _of_the_model(values)
+
+
+def _of_the_model(values: Mapping[str, Any]) -> dict[str, Any]:
     """The shape settings of `run.init_from`. Once the run has a checkpoint they come from that, so it can move."""
     from megatron_mome.architecture import shape_settings
     from megatron_mome.model.config import ModelConfig

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_mome.evaluation.core import CoreScore
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.errors import CheckpointError
-from mome_launch.session import Validation
+from mome_launch.session import Scores
 
 _TAGS = {
     "loss": "train/loss",
@@ -21,6 +20,7 @@ _TAGS = {
     "mfu": "speed/mfu",
     "val_bpb": "val/bpb",
     "core": "val/core",
+    "fact_accuracy": "val/fact_accuracy",
 }
 
 
@@ -32,7 +32,8 @@ class Metrics:
         self._file = path.open("a", encoding="utf-8")
         self._board = SummaryWriter(str(path.parent), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
 
-    def record(self, result: StepResult, mfu: float, validation: Validation | None, core: CoreScore | None) -> None:
+    def record(self, result: StepResult, mfu: float, scores: Scores) -> None:
+        validation, core, fact_accuracy = scores
         values = vars(result) | {"mfu": mfu}
         del values["preempted"], values["expert_loads"]
         # The busiest expert's load over the mean: 1 is even.
@@ -41,6 +42,8 @@ class Metrics:
             values["expert_load"] = max(peaks)
         if validation:
             values |= {"val_bpb": validation.score.bpb, "val_tokens": validation.score.tokens}
+        if fact_accuracy is not None:
+            values["fact_accuracy"] = fact_accuracy
         if core:
             values["core"] = core.core
         # JSON has no NaN.

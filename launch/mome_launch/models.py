@@ -21,6 +21,11 @@ class OwnModel:
         self.context = source.config.context
         self.stop_ids = {self.codec.bos_id, *stop_ids(source.conventions)}
 
+    def start_of(self, prompt: str) -> list[int]:
+        # A bank knows a name by the tokens that it has after a space.
+        space = " " if self.source.config.bank and prompt[:1].strip() else ""
+        return [self.codec.bos_id, *self.codec.encode(space + prompt)]
+
     def scorer(self, world: World) -> Scorer:
         return ModelScorer(self.module, world)
 
@@ -42,6 +47,9 @@ class TransformersModel:
         self.module.to(backend.device)
         self.context = getattr(self.module.config.get_text_config(), "max_position_embeddings", 2048)
         self.stop_ids = {self.codec.bos_id, *stop_ids({"generation": self.module.generation_config.to_diff_dict()})}
+
+    def start_of(self, prompt: str) -> list[int]:
+        return [self.codec.bos_id, *self.codec.encode(prompt)]
 
     def scorer(self, world: World) -> Scorer:
         return TransformersScorer(self.module, world)

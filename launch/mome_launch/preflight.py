@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from megatron_mome.architecture import model_config, shape_settings
+from megatron_mome.bank.fact_set import TEXT
 from megatron_mome.evaluation.core_tasks import read_tasks
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.settings.fields import SettingsError
@@ -22,9 +23,11 @@ from mome_checkpoints.run_folder import RunFolder
 from mome_checkpoints.source import ModelSource
 from mome_data.dataset import Dataset
 from mome_data.tokenizer import Tokenizer
-from mome_launch.run_data import open_data
+from mome_launch.run_data import locate_tokenizer, open_data
+from mome_launch.run_facts import build_if_needed, facts_folder, open_facts
 
 METRICS, STATUS = "metrics.jsonl", "status.json"
+_FREE_TO_CHANGE = ("model.max_positions", "bank.search", "bank.probes")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,21 @@ def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
         raise SettingsError(f"run.dir={run.path} is a checkpoint; give its run's folder, or use run.init_from.")
     if not run.steps():
         _refuse_to_overwrite(run)
-    return run, open_data(settings, run)
+    if not settings.bank.path:
+        return run, open_data(settings, run)
+    dataset = open_data(settings, run) if settings.data.path else None
+    origin = run.latest() or settings.run.init_from
+    tokenizer = origin.folder if isinstance(origin, Checkpoint) else origin and locate_tokenizer(origin)
+    build_if_needed(settings, dataset.tokenizer_path if dataset else tokenizer or None)
+    facts = open_facts(settings)
+    assert facts is not None
+    dataset = dataset or Dataset(facts_folder(settings) / TEXT)
+    if vocabulary_fingerprint(facts.tokenizer) != vocabulary_fingerprint(Tokenizer.load(dataset.tokenizer_path)):
+        raise SettingsError(
+            f"bank.path={settings.bank.path} has another tokenizer than the data. "
+            f"Use `mome bank build --tokenizer {dataset.tokenizer_path}`."
+        )
+    return run, dataset
 
 
 def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
@@ -84,6 +101,8 @@ def _fitting_source(name: str, config: ModelConfig, dataset: Dataset) -> ModelSo
     before = shape_settings(source.config)
     if source.config.memory_kind == "none" and config.baseline != "stem":  # any other can start with no effect
         del before["memory.kind"]
+    if not source.config.bank:
+        del before["bank.mode"]
     if changes := _changes(before, shape_settings(config)):
         raise SettingsError(f"{problem}: {'; '.join(changes)}. Leave those settings out, and it takes the model's.")
     return source
@@ -113,6 +132,11 @@ def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoi
     changes = misfits + _changes({key: saved[key] for key in fixed}, now)
     if checkpoint.provenance.data_fingerprint != dataset.fingerprint:
         changes.append(f"data.path={settings.data.path} is another data set than {saved['data.path']} was")
+    facts = open_facts(settings)
+    if checkpoint.provenance.facts_fingerprint != (facts.fingerprint if facts else ""):
+        changes.append(
+            f"bank.path={settings.bank.path} holds other facts than before (`mome bank add` changes a run's)"
+        )
     if 0 < settings.train.steps < step:
         changes.append(f"train.steps is {settings.train.steps} but was {saved['train.steps']}, and {step} are done")
     if changes:
@@ -124,5 +148,5 @@ def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoi
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    keys = [key for key in before if key in now and key != "model.max_positions"]
+    keys = [key for key in before if key in now and key not in _FREE_TO_CHANGE]
     return [f"{key} is {now[key]!r} but was {before[key]!r}" for key in keys if now[key] != before[key]]

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from typing import Any, TextIO
 
 from megatron_mome.architecture import describe
-from megatron_mome.evaluation.core import CoreScore
 from megatron_mome.model.size import count_parameters, flops_per_token
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.training.loop import StepResult
@@ -14,7 +13,7 @@ from mome_launch.hardware import device_name, peak_flops
 from mome_launch.metrics import Metrics
 from mome_launch.preflight import METRICS, STATUS, Start
 from mome_launch.progress import TrainingProgress
-from mome_launch.session import Session, Validation
+from mome_launch.session import Scores, Session
 
 
 class RunReport(ExitStack):
@@ -24,7 +23,8 @@ class RunReport(ExitStack):
         trainer, train = session.trainer, session.settings.train
         self._step_tokens = train.batch_rows * trainer.config.context
         self._parameters = count_parameters(trainer.config)
-        self._epochs = train.steps * train.batch_rows / len(session.dataset.train)
+        text_share = 1 - session.settings.bank.questions if session.facts else 1
+        self._epochs = text_share * train.steps * train.batch_rows / len(session.dataset.train)
         self._mfu_per_token_rate = flops_per_token(trainer.config) / (peak_flops(trainer.backend) * session.world.size)
         self._metrics = Metrics(run.path / METRICS, trainer.steps_done)
         self.callback(self._metrics.close)
@@ -33,14 +33,17 @@ class RunReport(ExitStack):
         self._set_status("running")
         self._introduce(start, last_step)
 
-    def step(self, result: StepResult, validation: Validation | None, core: CoreScore | None, durable: bool) -> None:
-        self._metrics.record(result, result.tokens_per_s * self._mfu_per_token_rate, validation, core)
+    def step(self, result: StepResult, scores: Scores, durable: bool) -> None:
+        validation, core, fact_accuracy = scores
+        self._metrics.record(result, result.tokens_per_s * self._mfu_per_token_rate, scores)
         if durable:
             self._metrics.sync()
         self._progress.advance(result, self._mfu_per_token_rate)
         if validation:
             score = validation.score
             self._progress.say(f"step {result.step}  val bpb {score.bpb:.4f} on {score.tokens:,} tokens")
+        if fact_accuracy is not None:
+            self._progress.say(f"step {result.step}  answers {fact_accuracy:.1%} of the questions on held-out facts")
         if core:
             self._progress.say(f"step {result.step}  CORE {core.core:.4f} on {sum(core.items.values()):,} items")
 
@@ -56,7 +59,7 @@ class RunReport(ExitStack):
             "parameters": self._parameters,
             "epochs": self._epochs,
             "tokens_per_s": self._progress.tokens_per_s,
-            **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens", "core")},
+            **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens", "core", "fact_accuracy")},
         }
 
     def _set_status(self, state: str) -> None:
@@ -69,17 +72,16 @@ class RunReport(ExitStack):
         config, backend, layout = trainer.config, trainer.backend, trainer.layout
         frozen = "; only the memory is trained" if settings.train.freeze == "backbone" else ""
         say(f"model  {self._parameters:,} parameters: {describe(config)}{frozen}")
-        say(
-            f"data   {settings.train.steps:,} steps of {self._step_tokens:,} tokens: "
-            f"{self._epochs:.3g} epochs of {session.dataset.train.tokens:,} tokens"
-        )
+        taught = [f"{self._epochs:.3g} epochs of {session.dataset.train.tokens:,} tokens"] if session.has_text else []
+        taught += [f"questions on {len(session.facts.rows):,} facts"] if session.facts else []
+        say(f"data   {settings.train.steps:,} steps of {self._step_tokens:,} tokens: {', and '.join(taught)}")
         say(
             f"ranks  {session.world.size} x {device_name(backend.device)}; "
             f"{layout.micro_batches} x {layout.micro_rows} rows each; "
             f"{str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
             + (", compiled" if backend.compile else "")
         )
-        if not session.dataset.val:
+        if session.has_text and not session.dataset.val:
             say("       it has no validation split, so there will be no bpb")
         if session.world.distributed:
             say(

@@ -21,7 +21,7 @@ from mome_launch.failure import waking_peers_on_error
 from mome_launch.hardware import peak_memory
 from mome_launch.preflight import find_start, job_size
 from mome_launch.report import RunReport
-from mome_launch.session import Session
+from mome_launch.session import Scores, Session
 
 
 def join(settings: Settings) -> tuple[World, Backend]:
@@ -78,24 +78,30 @@ def _record(
     settings = session.settings
     for result in results:
         last = result.preempted or result.step == last_step
-        validates = session.dataset.val and (
-            result.step == settings.train.steps or _is_due(result.step, settings.eval.every)
-        )
-        validation = session.validate() if validates and not result.preempted else None
-        scores = settings.eval.core and (
-            result.step == settings.train.steps or _is_due(result.step, settings.eval.core_every)
-        )
-        core = session.score_core() if scores and not result.preempted else None
+        scores = Scores() if result.preempted else _score(session, result.step)
         saves = last or (_is_due(result.step, settings.checkpoint.every) and not result.skipped)
         if lock and report:
             lock.check()
-            report.step(result, validation, core, durable=saves)
+            report.step(result, scores, durable=saves)
         if not saves:
             session.wait_for_save(only_if_done=True)
         elif settings.checkpoint.background and not last:
             session.save_in_background(run)
         else:
             session.save(run)
+
+
+def _score(session: Session, step: int) -> Scores:
+    settings = session.settings
+    validates, scores_core = (
+        step == settings.train.steps or _is_due(step, every)
+        for every in (settings.eval.every, settings.eval.core_every)
+    )
+    return Scores(
+        session.validate() if validates and session.has_text and session.dataset.val else None,
+        session.score_core() if scores_core and settings.eval.core else None,
+        session.score_facts() if validates and session.facts else None,
+    )
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_mome.backend import Backend
+from megatron_mome.bank.entries import Entry
+from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.errors import DivergedError
 from megatron_mome.evaluation.core import Progress, score_core
 from megatron_mome.evaluation.core_tasks import Task
+from megatron_mome.evaluation.fact_edits import edit_scores, sentence_scores
+from megatron_mome.evaluation.fact_tasks import Examiner, paper_tasks
 from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
 from megatron_mome.parallel.world import World, join_world
 from mome_checkpoints.group_map import vocabulary_fingerprint
@@ -20,7 +24,7 @@ from mome_data.dataset import Dataset
 from mome_data.errors import DataError
 from mome_data.manifest import MANIFEST_NAME
 from mome_data.tokenizer import Tokenizer
-from mome_launch.models import AnyModel, load_any
+from mome_launch.models import AnyModel, OwnModel, load_any
 from mome_launch.preflight import job_size
 from mome_launch.stages import show_stages
 from mome_launch.texts import read_texts
@@ -35,7 +39,16 @@ class TextChoice(NamedTuple):
     most_tokens: int
 
 
-def score_model(name: str, backend: Backend, text: TextChoice | None, tasks: Sequence[Task]) -> dict[str, Any] | None:
+class FactChoice(NamedTuple):
+    folder: Path
+    items: int
+    sentences: bool = False
+    search: str | None = None
+
+
+def score_model(
+    name: str, backend: Backend, text: TextChoice | None, tasks: Sequence[Task], facts: FactChoice | None = None
+) -> dict[str, Any] | None:
     """Each rank holds the whole model. Rank 0 gets the result."""
     world = join_world(backend.device, timedelta(hours=1)) if job_size() > 1 else World()
     model = load_any(name, backend)
@@ -54,6 +67,8 @@ def score_model(name: str, backend: Backend, text: TextChoice | None, tasks: Seq
             score = score_core(tasks, scorer, model.codec, progress)
             result |= score._asdict() | {"tasks": score.accuracies}
     world.leave()
+    if facts and world.rank == 0:
+        result["facts"] = _score_facts(model, facts)
     return result if world.rank == 0 else None
 
 
@@ -82,3 +97,24 @@ def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[Te
             yield split.rows(np.array([index]))[0]
 
     return StoredRows(rows(), tokenizer.byte_lengths()), dataset.seq_len
+
+
+def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
+    facts = FactSet.load(choice.folder)
+    if not isinstance(model, OwnModel) or len({*map(vocabulary_fingerprint, (model.codec, facts.tokenizer))}) > 1:
+        raise DataError(f"{choice.folder} was built with another tokenizer than the model's.")
+    bank, mode = model.module.bank, model.module.config.bank
+    editable = bank is not None and mode != "prompt"
+    if bank is not None and editable:
+        if bank.entries.shape[1] != facts.rows.shape[1]:
+            raise DataError(f"{choice.folder} has entries of another length than the model's bank.")
+        bank.search = choice.search or bank.search
+        facts = facts.among(set(map(Entry.of, bank.entries[bank.entries[:, -2] > 0].tolist())))
+    if not facts.split(held_out=True):
+        raise DataError(f"No held-out fact of {choice.folder} is in the model's bank. Build it with --held-out 0.1.")
+    examiner = Examiner(model.module, facts, choice.items)
+    if not choice.sentences:
+        return paper_tasks(examiner) | (edit_scores(examiner) if editable else {})
+    if mode != "content":
+        raise DataError("--sentences tests edits, so it needs a model with bank.mode=content.")
+    return sentence_scores(examiner)

@@ -13,32 +13,45 @@ import torch
 
 from megatron_mome.architecture import model_config
 from megatron_mome.backend import Backend
+from megatron_mome.bank.keeper import ENTRIES, SOURCES, BankKeeper
+from megatron_mome.bank.lessons import GuidedSamples, Lessons
 from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, held_out_batch
 from megatron_mome.evaluation.core import CoreScore, score_core
 from megatron_mome.evaluation.core_tasks import read_tasks
+from megatron_mome.evaluation.fact_accuracy import held_out_accuracy
 from megatron_mome.evaluation.scorers import TrainerScorer
 from megatron_mome.evaluation.usage import MemoryUsage, memory_usage
-from megatron_mome.model.init import is_memory
+from megatron_mome.model.transformer import unallocated
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import with_steps
-from megatron_mome.training.loop import StepResult, run_steps
+from megatron_mome.training.loop import Samples, StepResult, run_steps
 from megatron_mome.training.trainer import Trainer
 from mome_checkpoints.background import in_background, snapshot
 from mome_checkpoints.manifest import TOKENIZER, Provenance
 from mome_checkpoints.run_folder import RunFolder
+from mome_checkpoints.source import CheckpointSource
 from mome_checkpoints.store import load_shards, save_checkpoint
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_data.tokenizer import Tokenizer
 from mome_launch.preflight import Start, given_groups
+from mome_launch.run_facts import open_facts
 
 
 class Validation(NamedTuple):
     score: BitsPerByte
     usage: dict[int, MemoryUsage]
+
+
+class Scores(NamedTuple):
+    """What was measured after a step."""
+
+    validation: Validation | None = None
+    core: CoreScore | None = None
+    fact_accuracy: float | None = None
 
 
 class Session:
@@ -57,10 +70,13 @@ class Session:
         self.on_saved: Callable[[int], None] = lambda step: None
         self._savers = world.with_new_host_group()
         self._saving: Future[None] | None = None
+        self.facts, bank, seed = open_facts(settings), settings.bank, settings.run.seed
+        self.has_text = self.facts is None or bank.questions < 1
+        self.samples: Samples = lambda numbers: self._text(numbers)[0]
+        if self.facts or self.trainer.keeper:
+            lessons = Lessons(self.facts, bank, seed) if self.facts else None
+            self.samples = GuidedSamples(self._text, lessons, bank.questions, dataset.seq_len, bank.length, seed)
         self._restore(start)
-
-    def samples(self, numbers: range) -> np.ndarray:
-        return self.dataset.train.rows(self._order.rows(numbers.start, numbers.stop))
 
     def steps(self, last_step: int, wants_stop: Callable[[], bool] = lambda: False) -> Iterator[StepResult]:
         return run_steps(self.trainer, self.samples, last_step, wants_stop)
@@ -82,8 +98,13 @@ class Session:
     def score_core(self) -> CoreScore:
         return score_core(self._core_tasks, TrainerScorer(self.trainer), self._tokenizer)
 
+    def score_facts(self) -> float | None:
+        assert self.facts is not None
+        return held_out_accuracy(self.facts, self.settings.bank, TrainerScorer(self.trainer))
+
     def state(self) -> dict[str, dict[str, Shard]]:
-        return {"weights": self.trainer.weights(), "optimizer": self.trainer.optimizer_state()}
+        bank = {"bank": self.trainer.keeper.state()} if self.trainer.keeper else {}
+        return {"weights": self.trainer.weights(), "optimizer": self.trainer.optimizer_state()} | bank
 
     def save(self, run: RunFolder, groups: Mapping[str, Mapping[str, Shard]] | None = None) -> None:
         """Write a checkpoint of `groups`, by default of the state, and wait for it."""
@@ -102,11 +123,20 @@ class Session:
             saving, self._saving = self._saving, None
             saving.result()
 
+    def _text(self, numbers: range) -> tuple[np.ndarray, np.ndarray]:
+        indices = self._order.rows(numbers.start, numbers.stop)
+        return self.dataset.train.rows(indices), indices
+
     def _provenance(self) -> Provenance:
         trainer, dataset = self.trainer, self.dataset
         fingerprints = dataset.fingerprint, dataset.tokenizer_fingerprint
         return Provenance(
-            trainer.steps_done, trainer.updates_done, asdict(trainer.config), *fingerprints, self._conventions
+            trainer.steps_done,
+            trainer.updates_done,
+            asdict(trainer.config),
+            *fingerprints,
+            self._conventions,
+            self.facts.fingerprint if self.facts else "",
         )
 
     def _write(
@@ -125,18 +155,32 @@ class Session:
             checkpoint.verified(TOKENIZER)  # unused here, but damage to one file makes all suspect
             load_shards(checkpoint, weights | trainer.optimizer_state())
             trainer.steps_done, trainer.updates_done = checkpoint.provenance.step, checkpoint.provenance.updates
-        elif source and source.config.memory_kind != "none":
-            source.fill(weights)
         else:
-            trainer.initialise(added=source is not None)
+            given = unallocated(source.config).state_dict().keys() if source else set[str]()
+            trainer.initialise(given)
             if source:
-                source.fill({name: shard for name, shard in weights.items() if not is_memory(name)})
-            if trainer.groups is not None:
+                source.fill({name: shard for name, shard in weights.items() if name in given})
+            if trainer.groups is not None and "groups" not in given:
                 trainer.groups.copy_(self._given_groups())
+        if trainer.keeper:
+            self._restore_bank(trainer.keeper, start)
         named = trainer.groups is not None and Path(self.settings.memory.groups).expanduser().is_file()
         if named and not self._given_groups().equal(weights["groups"].tensor):
             raise SettingsError(f"memory.groups={self.settings.memory.groups} is not the map that the tables learned.")
         trainer.engine.publish()
+
+    def _restore_bank(self, keeper: BankKeeper, start: Start) -> None:
+        source = start.source if start.source and start.source.config.bank else None
+        checkpoint = source.checkpoint if isinstance(source, CheckpointSource) else start.checkpoint
+        if source:
+            source.fill({ENTRIES: keeper.state()[ENTRIES]})
+        if checkpoint and SOURCES in checkpoint.shapes:
+            keeper.sources = torch.empty(checkpoint.shapes[SOURCES], dtype=torch.uint8)
+            load_shards(
+                checkpoint, {name: shard for name, shard in keeper.state().items() if name in checkpoint.shapes}
+            )
+        if not start.checkpoint:
+            keeper.stock(self.facts, self._tokenizer)
 
     def _given_groups(self) -> torch.Tensor:
         return torch.from_numpy(given_groups(self.settings, self.trainer.config, self.dataset))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from megatron_mome.backend import Backend
+from megatron_mome.model.bank_read import BankUse, copy_odds
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.loss import SummedLoss, judge, token_losses
 from megatron_mome.model.memory import Lookup
@@ -24,6 +25,8 @@ class MicroBatch(NamedTuple):
     # Of rows that hold several branches of a prompt: see `Transformer.forward`.
     positions: Tensor | None = None
     gaps: Tensor | None = None
+    use: BankUse | None = None
+    few_targets: bool = False  # so that the head is worth running on the scored tokens alone
 
 
 # This rank's micro-batches, with lookups for the given layers.
@@ -58,13 +61,21 @@ class Stage(Transformer):
             received=received,
             counted=counted,
             loads=batch.loads,
+            use=batch.use,
         )
         if not self.part.has_head:
             return hidden
         if batch.gaps is not None:
             return judge(self.logits, hidden.flatten(0, 1), batch.targets)
-        head = self.output_matrix, batch.targets, self.config.vocab_size, self.logit_cap, self._cross_entropy
-        arguments = hidden.flatten(0, 1), *head
+        hidden, targets = hidden.flatten(0, 1), batch.targets
+        if batch.few_targets and torch.is_grad_enabled():
+            scored = (targets >= 0).nonzero().flatten()
+            hidden, targets = hidden.index_select(0, scored), targets[scored]
+        hidden, copies = self.head_input(hidden)
+        rival, cost = (None, None) if copies is None else copy_odds(copies, targets)
+        arguments = hidden, self.output_matrix, targets, self.config.vocab_size, self.logit_cap, self._cross_entropy
         if not torch.is_grad_enabled():
-            return token_losses(*arguments)
-        return SummedLoss.apply(*arguments) / max(batch.scored_tokens, 1)
+            losses = token_losses(*arguments, rival=rival)
+            return losses if cost is None else losses + cost
+        total = SummedLoss.apply(*arguments, rival)
+        return (total if cost is None else total + cost.sum()) / max(batch.scored_tokens, 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.model.attention import Attention
+from megatron_mome.model.bank_window import WINDOW
 from megatron_mome.model.rows import NO_TOKEN
 from megatron_mome.model.transformer import Transformer
 
@@ -23,10 +24,7 @@ class RingCache:
     """Keys and values in buffers of a fixed size, where new positions replace those that attention no longer sees."""
 
     def __init__(self, model: Transformer, capacity: int) -> None:
-        config = model.config
-        self.keys, self.values = model.output_matrix.new_zeros(
-            2, config.layers, 1, config.kv_heads, capacity, config.head_dim
-        )
+        self._held: dict[int, list[Tensor]] = {}
         # An empty place holds a position that no query reaches.
         self.positions = torch.full((capacity,), 2**40, device=model.output_matrix.device)
         self._places = self.positions[:0]
@@ -37,9 +35,12 @@ class RingCache:
         self.positions.index_copy_(0, self._places, positions)
 
     def update(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        return self.keys[layer].index_copy_(2, self._places, keys), self.values[layer].index_copy_(
-            2, self._places, values
-        )
+        if layer not in self._held:
+            self._held[layer] = [
+                new.new_zeros(*new.shape[:2], len(self.positions), new.shape[3]) for new in (keys, values)
+            ]
+        held_keys, held_values = self._held[layer]
+        return held_keys.index_copy_(2, self._places, keys), held_values.index_copy_(2, self._places, values)
 
 
 class Decoder:
@@ -51,13 +52,13 @@ class Decoder:
             if isinstance(module, Attention):
                 module.join_in_place()
         window = model.config.window(model.config.layers - 1)
-        capacity = length if window is None else min(length, window + _PREFILL_TOKENS)
+        capacity = length if window is None else min(length, max(window, WINDOW) + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._last = torch.full_like(self._seen, NO_TOKEN)
         self._graph: torch.cuda.CUDAGraph | None = None
-        # Grouped products wait for the host, except on recent cards in bf16.
-        self._can_replay = self.device.type == "cuda" and not model.config.experts
+        # Grouped products wait for the host, except on recent cards in bf16. So does a search of the bank.
+        self._can_replay = self.device.type == "cuda" and not model.config.experts and not model.config.bank
         self._token: Tensor  # the graph's input and output
         self._logits: Tensor
 

@@ -34,11 +34,17 @@ class ModelConfig:
     router: str = "hidden"  # or value, token, random
     injection: str = "value"  # or hidden
     group_size: int = 1  # tokens that share a row
+    bank: str = ""  # ExplicitLM's: content, slot or prompt
+    bank_entries: int = 0
+    bank_length: int = 0
+    bank_at: tuple[int, ...] = ()  # blocks after which it is read, besides the last
+    bank_search: str = "names"  # or cells, exact
+    bank_probes: int = 16
 
     def __post_init__(self) -> None:
         filled = {"heads": self.heads or self.width // self.head_dim, "hidden": self.hidden or 4 * self.width}
         # JSON turns tuples into lists.
-        filled_lists = {"rope_scaling": tuple(self.rope_scaling), "memory_at": tuple(self.memory_at)}
+        filled_lists = {name: tuple(getattr(self, name)) for name in ("rope_scaling", "memory_at", "bank_at")}
         for name, value in (filled | filled_lists).items():
             object.__setattr__(self, name, value)
 
@@ -85,6 +91,10 @@ class ModelConfig:
             return {"table": self.memory_layers}
         owner = {"value": "attention.memory", "hidden": "memory", "feed_forward": "feed_forward"}[self.memory_site]
         return {f"blocks.{layer}.{owner}.table": (layer,) for layer in self.memory_layers}
+
+    @property
+    def bank_layers(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.bank_at, self.layers - 1})) if self.bank else ()
 
     @property
     def blocks_read_embedding(self) -> bool:

@@ -12,6 +12,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # transformers copies only the files that this one names.
 from .attention import Attention  # noqa: F401
+from .bank import Bank  # noqa: F401
+from .bank_choice import Guide  # noqa: F401
+from .bank_codes import scrambled  # noqa: F401
+from .bank_read import BankRead  # noqa: F401
+from .bank_window import Window  # noqa: F401
 from .baselines import read_rows  # noqa: F401
 from .block import Block  # noqa: F401
 from .config import ModelConfig
@@ -59,7 +64,7 @@ class MomeForCausalLM(PreTrainedModel, GenerationMixin):
 
     def _init_weights(self, module: nn.Module) -> None:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if name != "groups" and not getattr(tensor, "_is_hf_initialized", False):
+            if name not in ("groups", "entries") and not getattr(tensor, "_is_hf_initialized", False):
                 initialise(tensor, name, self.model.config)
 
     def forward(
@@ -103,7 +108,7 @@ class MomeForCausalLM(PreTrainedModel, GenerationMixin):
         """
         if cache is not None:
             layer = self.model.config.layers
-            cache.layers.extend(DynamicLayer() for _ in range(layer + 1 - len(cache.layers)))
+            cache.layers.extend(DynamicLayer() for _ in range(layer + 1 + len(self.model.reads()) - len(cache.layers)))
             tokens = cache.update(tokens[:, None, :, None], tokens[:, None, :, None], layer)[0][:, 0, :, 0]
         if attention_mask is None:
             return tokens

@@ -10,10 +10,21 @@ from torch import Tensor
 from .config import ModelConfig
 
 _BLOCK_ELEMENTS = 2**20
-_ZERO = ("router", "router_bias", "gate", "expert_down", "balance")
-_CONSTANT = {"residual_scale": 1.0, "skip_scale": 0.1, "memory_scale": 0.1, "gain": 1.0} | dict.fromkeys(_ZERO, 0.0)
+_ZERO = ("router", "router_bias", "gate", "expert_down", "balance", "fuse_down", "copy_gate")
+_CONSTANT = {
+    "residual_scale": 1.0,
+    "skip_scale": 0.1,
+    "memory_scale": 0.1,
+    "gain": 1.0,
+    "null_score": 0.7,
+} | dict.fromkeys(_ZERO, 0.0)
 _NANOCHAT_NORMAL = {"embedding": 1.0, "head": 0.001, "tied_embedding": 0.02}
 _QWEN3_SPREAD = 0.02
+BANK_EMBEDDINGS = ("entry_embedding", "tag_embedding", "half_keys")
+_BY_FAN_IN = (
+    *("fixed_router", "expert_router", "expert_up"),
+    *("slot_query", "gate_query", "gate_key", "relation_query", "pointer", "fuse_swish", "fuse_up"),
+)
 
 
 def role(name: str) -> str:
@@ -23,8 +34,8 @@ def role(name: str) -> str:
 
 
 def is_memory(name: str) -> bool:
-    """Whether a weight belongs to the memory, and not to the backbone."""
-    return not {"memory", "table", "groups"}.isdisjoint(name.split("."))
+    """Whether a weight belongs to a memory or the bank, and not to the backbone."""
+    return not {"memory", "table", "groups", "bank", "bank_reads"}.isdisjoint(name.split("."))
 
 
 @torch.no_grad()
@@ -39,7 +50,11 @@ def initialise(
 
     if kind == "table" and (added or config.baseline == "bigram"):
         weight.zero_()
-    elif kind in ("fixed_router", "expert_router", "expert_up") or (added and kind == "router"):
+    elif kind == "copy_bias":
+        weight.fill_(-6.0 if added else 0.0)
+    elif kind in BANK_EMBEDDINGS:
+        weight.normal_(0, 0.3, generator=generator)
+    elif kind in _BY_FAN_IN or (added and kind == "router"):
         # Behind a zero router, the zero slots that tie would get the same gradients for ever.
         uniform(math.sqrt(3 / weight.shape[-1]))
     elif kind in _CONSTANT:

@@ -54,19 +54,27 @@ def token_losses(
     cap: float,
     cross_entropy: CrossEntropy = capped_cross_entropy,
     grads: tuple[Tensor, Tensor | None] | None = None,
+    rival: Tensor | None = None,
 ) -> Tensor:
-    """The loss of each of hidden [tokens, width]. `grads`, if given, get the sum's gradients for hidden and head."""
+    """The loss of each of hidden [tokens, width]. `grads`, if given, get the sum's gradients for hidden and head.
+
+    `rival` is the logarithm of a second way to each target, whose probability is added to the head's.
+    """
     chunk = max(256, (_GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK) // len(head))
     losses = []
     for start in range(0, len(hidden), chunk):
         tokens = slice(start, start + chunk)
         logits = hidden[tokens] @ head.T
         losses.append(cross_entropy(logits, targets[tokens], vocab_size, cap, grads is not None))
+        if rival is not None:
+            if grads is not None:
+                logits.mul_((-losses[-1] - rival[tokens]).sigmoid()[:, None])
+            losses[-1] = -torch.logaddexp(-losses[-1], rival[tokens])
         if grads is not None:
             torch.mm(logits, head, out=grads[0][tokens])
             if grads[1] is not None:
                 grads[1].add_(logits.T @ hidden[tokens])
-    return torch.cat(losses)
+    return torch.cat([hidden.new_zeros(0, dtype=torch.float32), *losses])
 
 
 def judge(to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
@@ -91,16 +99,18 @@ class SummedLoss(torch.autograd.Function):
         vocab_size: int,
         cap: float,
         cross_entropy: CrossEntropy,
+        rival: Tensor | None,
     ) -> Tensor:
         grads = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
-        losses = token_losses(hidden, head, targets, vocab_size, cap, cross_entropy, grads)
-        ctx.save_for_backward(*grads)
+        losses = token_losses(hidden, head, targets, vocab_size, cap, cross_entropy, grads, rival)
+        ctx.save_for_backward(*grads, None if rival is None else -(rival + losses).exp())
         return losses.sum(dtype=torch.float64)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, head_grad = ctx.saved_tensors
+        hidden_grad, head_grad, rival_grad = ctx.saved_tensors
         # With a dimension, so that it promotes the product to fp32 and is not itself rounded to bf16.
         scale = scale.float().view(1)
         hidden_grad = torch.mul(hidden_grad, scale, out=torch.empty_like(hidden_grad))
-        return hidden_grad, None if head_grad is None else head_grad * scale, None, None, None, None
+        head_grad, rival_grad = (None if grad is None else grad * scale for grad in (head_grad, rival_grad))
+        return hidden_grad, head_grad, None, None, None, None, rival_grad

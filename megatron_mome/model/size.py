@@ -4,6 +4,7 @@ import math
 
 from .config import ModelConfig
 from .feed_forward import is_routed_experts
+from .init import BANK_EMBEDDINGS, role
 from .transformer import unallocated
 
 
@@ -17,7 +18,10 @@ def count_parameters(config: ModelConfig) -> int:
 def flops_per_token(config: ModelConfig) -> int:
     """In training, as the paper counts: lookups, scales and a tied head are free, and attention is not halved."""
     final_gain = 0 if config.backbone == "nanochat" else 6 * config.width
-    return block_flops(config) + final_gain + (0 if config.tied else head_flops(config))
+    bank = sum(
+        size for name, size in _sizes(config).items() if name.startswith("bank") and role(name) not in BANK_EMBEDDINGS
+    )
+    return block_flops(config) + final_gain + 6 * bank + (0 if config.tied else head_flops(config))
 
 
 def head_flops(config: ModelConfig) -> int:

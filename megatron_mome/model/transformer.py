@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import Cache, Context
+from .bank import Bank
+from .bank_read import BankRead, BankUse, with_copies
 from .block import Block
 from .config import ModelConfig
 from .feed_forward import MixtureOfExperts
@@ -43,6 +45,11 @@ class Transformer(nn.Module):
         if 0 in part.layers:
             self.register_parameter(self._embedding_name, weight(config.padded_vocab, config.width))
         self.blocks = nn.ModuleDict({str(layer): Block(config, layer, len(part.experts), ops) for layer in part.layers})
+        # The last read goes with the head, which copies from its entry.
+        last = config.layers - 1
+        here = [layer for layer in config.bank_layers if (part.has_head if layer == last else layer in part.layers)]
+        self.bank_reads = nn.ModuleDict({str(layer): BankRead(config, layer) for layer in here})
+        self.bank: Bank | None = None
         self.final_gain = weight(config.width) if part.has_head and config.backbone != "nanochat" else None
         if part.has_head and not hasattr(self, self._head_name):
             self.register_parameter(self._head_name, weight(config.padded_vocab, config.width))
@@ -66,8 +73,14 @@ class Transformer(nn.Module):
     def mixtures(self) -> dict[int, MixtureOfExperts]:
         return {layer: block.moe for layer, block in self.numbered_blocks() if block.moe}
 
+    def reads(self) -> list[BankRead]:
+        return [read for read in self.bank_reads.values() if isinstance(read, BankRead)]
+
     def add_tables(self) -> None:
-        """Hold whole tables, so that `forward` needs no lookups."""
+        """Hold whole tables and the bank, so that `forward` needs only tokens."""
+        if self.config.bank:
+            with self.output_matrix.device:
+                self.bank = Bank(self.config)
         for name in self.config.table_layers:
             table = nn.Parameter(self.output_matrix.new_empty(self.config.table_shape))
             self.get_submodule(name.rpartition(".")[0]).register_parameter("table", table)
@@ -104,6 +117,7 @@ class Transformer(nn.Module):
         received: Tensor | None = None,
         counted: Tensor | None = None,
         loads: Tensor | None = None,
+        use: BankUse | None = None,
     ) -> Tensor:
         """Map tokens [batch, seq] to the head's input [batch, seq, width].
 
@@ -111,11 +125,14 @@ class Transformer(nn.Module):
         Without it, attention is causal. A cache needs both it and `positions`.
 
         A part without the head returns [batch, seq, boundary_width], which the next part takes as `received`. The
-        experts' choices of the `counted` tokens are added to `loads` [layers, experts].
+        experts' choices of the `counted` tokens are added to `loads` [layers, experts]. With a bank that is copied
+        from, the head's input is fp32 and has further channels, which `logits` takes too.
         """
         config = self.config
         if lookups is None:
             lookups = self.lookups(tokens)
+        if use is None and self.bank is not None:
+            use = BankUse(self.bank)
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         x, embedded = self._embed(tokens) if received is None else self._unpack(received)
@@ -129,12 +146,25 @@ class Transformer(nn.Module):
             x, load = run(x, embedded, contexts[config.window(layer)], lookups.get(layer))
             if loads is not None and load is not None:
                 loads[layer] += load
-        if self.part.has_head:
-            return norm(x, self.final_gain, config.norm_eps)
-        return x if embedded is None else torch.cat([x, embedded], dim=-1)
+            if layer in config.bank_layers[:-1]:
+                x, _ = self.bank_reads[str(layer)](x, tokens, gaps, cache, use)
+        if not self.part.has_head:
+            return x if embedded is None else torch.cat([x, embedded], dim=-1)
+        x, copies = self.reads()[-1](x, tokens, gaps, cache, use) if config.bank else (x, None)
+        hidden = norm(x, self.final_gain, config.norm_eps)
+        return hidden if copies is None else torch.cat([hidden, copies], dim=-1)
+
+    def head_input(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What `forward` returned, as the state and what the bank offers for copying."""
+        width = self.config.width
+        if hidden.shape[-1] == width:
+            return hidden, None
+        return hidden[..., :width].to(self.output_matrix.dtype), hidden[..., width:]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return cap_logits(F.linear(hidden, self.output_matrix)[..., : self.config.vocab_size], self.logit_cap)
+        hidden, copies = self.head_input(hidden)
+        logits = cap_logits(F.linear(hidden, self.output_matrix)[..., : self.config.vocab_size], self.logit_cap)
+        return logits if copies is None else with_copies(logits, copies)
 
     def _embed(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         """The first state, and the normed embedding if blocks read it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.init import BANK_EMBEDDINGS
 from megatron_mome.settings.schema import Settings
 
 # The paper's rates were tuned at this size.
@@ -41,6 +42,8 @@ class Schedule:
             "tied_embedding": AdamGroup(tied_lr * batch * width),
             "table": AdamGroup(optim.table_lr * batch * width, (0.8, optim.table_beta), optim.table_decay),
             "router_bias": AdamGroup(optim.vector_lr * batch * width),
+            **dict.fromkeys(BANK_EMBEDDINGS, AdamGroup(optim.bank_lr * batch * width)),
+            **dict.fromkeys(("null_score", "copy_bias"), AdamGroup(optim.vector_lr * batch * width)),
             "gain": AdamGroup(optim.vector_lr * batch * width),
             "memory_scale": AdamGroup(optim.skip_lr * batch, (0.96, 0.95)),
             "residual_scale": AdamGroup(optim.residual_lr * batch),

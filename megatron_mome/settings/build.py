@@ -11,7 +11,7 @@ from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import ModelSettings, Settings
 
 BUDGETS = ("train.steps", "train.tokens", "train.flops")
-_LISTS = ("parallel.split", "memory.layers", "model.rope_scaling")
+_LISTS = ("parallel.split", "memory.layers", "bank.layers", "bank.tasks", "model.rope_scaling")
 NORM_EPS = {"nanochat": 2.0**-23, "llama": 1e-5, "qwen3": 1e-6}
 # Later rules win.
 _PAPER_TABLE_RULES = {

@@ -8,10 +8,11 @@ def check_combinations(settings: Settings) -> None:
     _check_backbone(settings.model)
     if settings.memory.kind != "none":
         _check_memory(settings)
+    settings.bank.check(settings.model.layers)
     model, moe, train, optim = settings.model, settings.moe, settings.train, settings.optim
     if not train.steps and bool(train.tokens) == bool(train.flops):
         raise SettingsError("train.steps=0 needs one budget in its place: train.tokens or train.flops.")
-    if train.freeze == "backbone" and settings.memory.kind == "none":
+    if train.freeze == "backbone" and settings.memory.kind == settings.bank.mode == "none":
         raise SettingsError("train.freeze=backbone with memory.kind=none leaves nothing to train; add a memory.")
     if 0 < moe.experts < moe.top_k:
         raise SettingsError(f"moe.top_k={moe.top_k} exceeds moe.experts={moe.experts}; lower it or add experts.")

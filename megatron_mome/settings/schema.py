@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from megatron_mome.settings.bank import BankSettings
 from megatron_mome.settings.data import DataSettings
 from megatron_mome.settings.fields import setting
 
@@ -78,7 +79,7 @@ class TrainSettings:
     kernels: Literal["auto", "triton", "torch"] = setting(
         "auto", "auto is triton on a GPU or with TRITON_INTERPRET=1, else torch"
     )
-    freeze: Literal["none", "backbone"] = setting("none", "backbone trains only the memory")
+    freeze: Literal["none", "backbone"] = setting("none", "backbone trains only the memory and the bank's reads")
     recompute: bool = setting(False, "Keep only each block's input, and run the block again in the backward pass")
 
 
@@ -92,6 +93,7 @@ class OptimSettings:
     table_lr: float = setting(0.2, "AdamW's rate for memory tables")
     table_decay: float = setting(0.001, "AdamW's weight decay for memory tables")
     table_beta: float = setting(0.995, "AdamW's second beta for memory tables", most=0.99999)
+    bank_lr: float = setting(0.01, "AdamW's rate for the embeddings and keys with which the bank is read")
     vector_lr: float = setting(0.02, "AdamW's rate for norm gains and router biases")
     backbone_scale: float = setting(1.0, "A factor on every rate outside the memory, to spare a pretrained model")
     residual_lr: float = setting(0.005, "AdamW's rate for each block's scale on the residual stream")
@@ -139,6 +141,7 @@ class Settings:
     data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = ModelSettings()
     memory: MemorySettings = MemorySettings()
+    bank: BankSettings = field(default_factory=BankSettings)
     moe: MoeSettings = MoeSettings()
     train: TrainSettings = TrainSettings()
     optim: OptimSettings = OptimSettings()

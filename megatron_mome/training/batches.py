@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
+from megatron_mome.bank.lessons import GuidedRows
+from megatron_mome.model.bank_choice import Guide
 from megatron_mome.model.branches import Branches
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.loss import UNSCORED
@@ -25,6 +27,8 @@ class Batch:
     scored_tokens: int  # over all ranks
     plan: RowPlan
     branches: Branches | None = None  # each [micro-batches, rows, seq]
+    guides: Guide | None = None  # likewise
+    few_targets: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,21 @@ class Batcher:
         mine = share(self.batch_rows, self.layout.data_rank, self.layout.data_size)
         return range(batch * self.batch_rows + mine.start, batch * self.batch_rows + mine.stop)
 
-    def prepare(self, rows: np.ndarray) -> Batch:
+    def prepare(self, rows: np.ndarray | GuidedRows) -> Batch:
         """From this rank's rows [n, seq + 1], padded with negative ids. A collective on the host groups."""
-        config, layout = self.config, self.layout
-        filled = np.full((layout.micro_batches * layout.micro_rows, config.context + 1), UNSCORED, dtype=np.int32)
+        if not isinstance(rows, GuidedRows):
+            return self._batch(self._cut(rows[:, :-1].clip(0), 0), self._cut(rows[:, 1:], UNSCORED), None)
+        targets = self._cut(rows.targets, UNSCORED)
+        batch = self._batch(self._cut(rows.inputs, 0), targets, None)
+        guides = Guide(*map(self.backend.upload, (targets >= 0, *(self._cut(part, 0) for part in rows[2:]))))
+        return replace(batch, guides=guides, few_targets=2 * np.count_nonzero(targets >= 0) < targets.size)
+
+    def _cut(self, rows: np.ndarray, filler: int) -> np.ndarray:
+        """[n, ...] to [micro-batches, rows, ...]."""
+        shape = self.layout.micro_batches, self.layout.micro_rows
+        filled = np.full((shape[0] * shape[1], *rows.shape[1:]), filler, np.promote_types(rows.dtype, np.int32))
         filled[: len(rows)] = rows
-        inputs = np.maximum(filled[:, :-1], 0).reshape(layout.micro_batches, layout.micro_rows, -1)
-        return self._batch(inputs, np.ascontiguousarray(filled[:, 1:]), None)
+        return filled.reshape(*shape, *rows.shape[1:])
 
     def prepare_branches(self, rows: Branches) -> Batch:
         """From rows of any shape, which may differ between ranks but not between the stages of a pipeline."""

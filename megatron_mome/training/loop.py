@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from torch.profiler import record_function
 
+from megatron_mome.bank.lessons import GuidedRows
 from megatron_mome.errors import DivergedError
 from megatron_mome.training.batches import Batch
 from megatron_mome.training.trainer import Trainer
 
 # Maps sample numbers to their token rows [n, seq + 1].
-Samples = Callable[[range], np.ndarray]
+Samples = Callable[[range], np.ndarray | GuidedRows]
 
 _WAY_BACK = "Resume from an earlier checkpoint with lower rates or with optim.clip."
 
@@ -38,6 +39,7 @@ def run_steps(
     The caller logs, evaluates and saves between steps, off the steps' clock.
     """
     batcher, skips = trainer.batcher, 0
+    step_tokens = batcher.batch_rows * trainer.config.context  # questions are computed whole, but scored in part
 
     @record_function("mome/data")
     def prepare(index: int) -> Batch:
@@ -53,6 +55,8 @@ def run_steps(
         norm, loss, stoppers = totals.tolist()
         loads = trainer.loads.tolist() if trainer.config.experts else []
         skips = 0 if trainer.apply_gradients(norm) else skips + 1
+        if not skips:
+            trainer.update_bank(batch)
         if skips >= trainer.settings.optim.max_skips:
             raise DivergedError(
                 f"The gradient was not finite in steps {index + 2 - skips} to {index + 1} (optim.max_skips={skips}). "
@@ -60,7 +64,7 @@ def run_steps(
             )
         if index + 1 == trainer.settings.train.steps and not math.isfinite(loss):
             raise DivergedError(f"The loss of the last step is not finite. {_WAY_BACK}")
-        speed = batch.scored_tokens / (time.perf_counter() - started)
+        speed = (step_tokens if batch.guides else batch.scored_tokens) / (time.perf_counter() - started)
         preempted = stoppers > 0 and index + 1 < last_step
         yield StepResult(index + 1, loss, norm, trainer.schedule.multiplier(index), speed, skips > 0, preempted, loads)
         if preempted:

@@ -1,16 +1,19 @@
 """One optimizer step. Everything that changes a weight is called from here."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from megatron_mome.backend import Backend
+from megatron_mome.bank.keeper import BankKeeper, Observer
 from megatron_mome.engines.stage import Feed, MicroBatch
+from megatron_mome.model.bank_choice import Guide, Rules
+from megatron_mome.model.bank_read import BankUse
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.init import initialise_rows, is_memory
+from megatron_mome.model.init import initialise_rows
 from megatron_mome.model.memory import Lookup
 from megatron_mome.optim.dense import DenseOptimizer
 from megatron_mome.optim.norm import reduce_norm
@@ -35,6 +38,7 @@ class Trainer:
         # With grouped rows, each token's group. It is among the `weights()`.
         self.groups = torch.empty(config.vocab_size, dtype=torch.int32) if config.group_size > 1 else None
         self.batcher = Batcher(settings.train.batch_rows, config, readers, self.layout, backend, self.groups)
+        self.keeper = BankKeeper(config, settings.bank, world, backend.device) if config.bank else None
         self.schedule = Schedule(settings, config)
         self.optimizer = DenseOptimizer(self.engine.owned, self.schedule, backend.dtype, settings.optim.adam == "apex")
         # The tokens that chose each expert in the last step, over all ranks.
@@ -43,12 +47,12 @@ class Trainer:
         self.skipped_last = False
         self.updates_done = 0  # skipped steps do not count towards Adam's bias correction
 
-    def initialise(self, added: bool = False) -> None:
-        """Set the weights but for `groups`. With `added`, only the memory's, and so that it has no effect yet."""
+    def initialise(self, given: Container[str] = ()) -> None:
+        """Set the weights but for `groups`. If a trained model has `given` some, the others start with no effect."""
         for name, shard in self.weights().items():
-            if name != "groups" and (is_memory(name) or not added):
+            if name != "groups" and name not in given:
                 place = shard.tensor, shard.first_row, shard.shape
-                initialise_rows(*place, name, self.config, self.settings.run.seed, added)
+                initialise_rows(*place, name, self.config, self.settings.run.seed, added=bool(given))
 
     def compute_gradients(self, batch: Batch, wants_stop: Callable[[], bool] = lambda: False) -> Tensor:
         """The first half of a step. Returns [global norm, loss, ranks that want to stop], on the device."""
@@ -91,6 +95,21 @@ class Trainer:
         self.engine.publish()
         return finite
 
+    def update_bank(self, batch: Batch) -> None:
+        """After a step, if a round is due. It looks at the step's batch again, with no noise and the new weights."""
+        if self.keeper is None or batch.guides is None or not self.keeper.is_due(self.steps_done):
+            return
+        last, seen = [read for stage in self.engine.stages for read in stage.reads() if read.last], Observer()
+        for read in last:
+            read.observer = seen
+        losses = self.evaluate(batch)
+        for read in last:
+            read.observer = None
+        inputs, targets, origins = (
+            part.reshape(-1, self.config.context).cpu() for part in (batch.inputs, batch.targets, batch.guides.origin)
+        )
+        self.keeper.round(None if losses is None else losses.view(targets.shape).cpu(), inputs, targets, origins, seen)
+
     def evaluate(self, batch: Batch) -> Tensor | None:
         """The loss of each of `batch.targets`, flat and 0 where unscored. Only the last stage has them.
 
@@ -128,6 +147,9 @@ class Trainer:
         for table in self.tables.values():
             table.fetch(batch.plan, with_grad=loads is not None)
 
+        bank, loss_scale = self.settings.bank, 0.0 if loads is None else 1 / max(batch.scored_tokens, 1)
+        rules = Rules(bank.sharpness, bank.temperature, bank.similarity, bank.diversity, loss_scale)
+
         def feed(layers: range) -> Iterator[MicroBatch]:
             readers = {
                 name: here
@@ -139,7 +161,12 @@ class Trainer:
                 for name, group in readers.items():
                     lent = self.tables[name].lookups(batch.plan.micro_batches[index], len(group))
                     lookups.update(zip(group, lent, strict=True))
-                micro_batch = MicroBatch(inputs, targets, lookups, batch.scored_tokens, loads)
+                micro_batch = MicroBatch(
+                    inputs, targets, lookups, batch.scored_tokens, loads, few_targets=batch.few_targets
+                )
+                if self.keeper is not None:
+                    guide = batch.guides and Guide(*(part[index] for part in batch.guides))
+                    micro_batch = micro_batch._replace(use=BankUse(self.keeper.bank, guide, rules))
                 if batch.branches is not None:
                     rows = batch.branches.at(index)
                     micro_batch = micro_batch._replace(positions=rows.positions, gaps=rows.gaps())

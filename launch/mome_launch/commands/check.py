@@ -45,10 +45,10 @@ def _report(differences: list["Difference"], limits: dict[str, float], ranks: in
         print_json({"equal": not unequal, "ranks": ranks, "unequal": [each.name for each in unequal], "errors": errors})
     else:
         print(f"{'':<10} {'tensors':>7} {'limit':>8} {'largest':>8}  in")
-        for group, limit in limits.items():
+        for group in dict.fromkeys(difference.group for difference in differences):
             members = [difference for difference in differences if difference.group == group]
             worst = max(members, key=lambda difference: (not difference.equal, difference.error))
-            print(f"{group:<10} {len(members):>7} {limit:>8.0e} {worst.error:>8.1e}  {worst.name}")
+            print(f"{group:<10} {len(members):>7} {limits[group]:>8.0e} {worst.error:>8.1e}  {worst.name}")
         if not unequal:
             print(f"One step on {ranks} rank(s) equals one process.")
     if unequal:

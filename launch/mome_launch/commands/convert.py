@@ -18,6 +18,9 @@ def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="The type of the stored weights.")] = "fp32",
     shard_mb: Annotated[int, typer.Option(min=1, help="Most megabytes in a file, unless one tensor has more.")] = 5000,
+    with_text: Annotated[
+        bool, typer.Option("--with-text", help="Keep a bank's verbatim spans of training text.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as a folder that Hugging Face transformers loads by itself."""
@@ -29,7 +32,7 @@ def export(
     from mome_checkpoints.export import export_model
 
     types = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-    export_model(source, out, types[dtype], shard_mb * 10**6)
+    export_model(source, out, types[dtype], shard_mb * 10**6, with_text)
     _report(source, out, f"{out / 'README.md'} shows how to load it.", as_json)
 
 

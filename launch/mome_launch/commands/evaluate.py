@@ -1,8 +1,9 @@
 """`mome eval`."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,8 +21,15 @@ def evaluate(
         typer.Option(metavar="SOURCE", help="Text as for `mome prepare`, or a prepared data set; may be repeated."),
     ] = None,
     core: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="eval_bundle.zip, or its folder.")] = None,
+    facts: Annotated[
+        Path | None, typer.Option(metavar="BANK", help="The built facts that it was trained with.")
+    ] = None,
+    sentences: Annotated[
+        bool, typer.Option("--sentences", help="With --facts: edits seen in plain sentences.")
+    ] = False,
+    search: Annotated[Literal["names", "cells", "exact"] | None, typer.Option(help="Another bank.search.")] = None,
     tasks: Annotated[str, typer.Option(help="CORE tasks, with commas between them.", show_default="all")] = "",
-    max_items: Annotated[int, typer.Option(min=0, help="Most items of each CORE task; 0 is all.")] = 0,
+    max_items: Annotated[int, typer.Option(min=0, help="Most items of each task; 0 is all, and 500 for --facts.")] = 0,
     max_tokens: Annotated[int, typer.Option(min=0, help="Most tokens for --bpb; 0 is all.")] = 0,
     seq_len: Annotated[
         int | None, typer.Option(min=1, help="Tokens in a row of text.", show_default="the model's, up to 2048")
@@ -32,10 +40,12 @@ def evaluate(
     dtype: Dtype = "auto",
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a model: bits per byte on any text, and the CORE benchmark."""
+    """Score a model: bits per byte on any text, the CORE benchmark, and questions on facts."""
     end_with_launcher()
-    if not (bpb or core) or (tasks and not core):
-        raise SettingsError("Say what to score: --bpb TEXT, or --core BUNDLE with or without --tasks.")
+    if not (bpb or core or facts) or (tasks and not core) or ((sentences or search) and not facts):
+        raise SettingsError(
+            "Say what to score: --bpb TEXT, --core BUNDLE (with --tasks), or --facts BANK (with its options)."
+        )
     from megatron_mome.evaluation.core_tasks import read_tasks
 
     chosen = read_tasks(core.expanduser(), tasks.replace(",", " ").split(), max_items) if core else []
@@ -43,10 +53,11 @@ def evaluate(
         from mome_launch.torchrun import launch_ranks
 
         raise typer.Exit(launch_ranks(sys.argv[1:], nproc, as_json=False))
-    from mome_launch.scoring import TextChoice, score_model
+    from mome_launch.scoring import FactChoice, TextChoice, score_model
 
     text = TextChoice(bpb, text_field, seq_len, max_tokens) if bpb else None
-    if (result := score_model(model, backend_for(device, dtype), text, chosen)) is not None:
+    asked = FactChoice(facts.expanduser(), max_items or 500, sentences, search) if facts else None
+    if (result := score_model(model, backend_for(device, dtype), text, chosen, asked)) is not None:
         print_json(result) if as_json else _print(result)
 
 
@@ -57,3 +68,12 @@ def _print(result: dict[str, Any]) -> None:
         print(f"{'CORE':<34} {result['core']:.4f}  over {len(result['tasks'])} task(s)")
     if result["bpb"] is not None:
         print(f"{result['bpb']:.4f} bits per byte on {result['tokens']:,} tokens, in rows of {result['seq_len']:,}")
+    for name, value in _flat(result.get("facts", {})):
+        print(
+            f"{name:<34} {value:.1%}" if isinstance(value, float) else f"{name:<34} {'-' if value is None else value}"
+        )
+
+
+def _flat(scores: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in scores.items():
+        yield from _flat(value, f"{prefix}{name} ") if isinstance(value, dict) else [(prefix + name, value)]

@@ -64,6 +64,9 @@ def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
     if "sample" in summary:
         print(f"\nSample:\n{summary['sample']}")
     run = shlex.quote(summary["run"])
+    if settings.bank.path and settings.bank.mode == "content":
+        _print_bank_ending(run, settings)
+        return
     print(
         "\nTry next:\n"
         f"  mome generate {run} {shlex.quote(settings.run.sample_prompt or 'The')} --seed 1\n"
@@ -76,3 +79,15 @@ def _print_ending(summary: dict[str, Any], settings: Settings) -> None:
             "  mome prepare YOUR_TEXT --out data/mine --vocab-size 4096 --seq-len 128\n"
             "  mome launch small --nproc 2 --data.path data/mine"
         )
+
+
+def _print_bank_ending(run: str, settings: Settings) -> None:
+    from mome_launch.run_facts import facts_folder, open_facts
+
+    facts = open_facts(settings)
+    assert facts is not None
+    cue = shlex.join((facts.split(held_out=True) or facts.entries)[0].text(facts.tokenizer)[:2])
+    print(
+        f"\nTry next:\n  mome bank ask {run} {cue}\n  mome bank edit {run} {cue} 'Something else'\n"
+        f"  mome bank ask {run} {cue}\n  mome eval {run} --facts {shlex.quote(str(facts_folder(settings)))}"
+    )

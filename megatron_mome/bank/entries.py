@@ -1,0 +1,71 @@
+"""An entry of the bank as text, as ids and as a row. It needs no torch."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mome_data.errors import DataError
+from mome_data.tokenizer import Tokenizer
+
+UNKNOWN = "unknown"
+Ids = tuple[int, ...]
+
+
+class Fact(NamedTuple):
+    subject: str
+    relation: str
+    value: str
+
+    def __str__(self) -> str:
+        return " | ".join(self)
+
+
+class Entry(NamedTuple):
+    subject: Ids
+    relation: Ids
+    value: Ids
+
+    @classmethod
+    def of(cls, row: Sequence[int]) -> "Entry":
+        subject, relation, value = row[-3:]
+        return cls(tuple(row[:subject]), tuple(row[subject:][:relation]), tuple(row[subject + relation :][:value]))
+
+    @property
+    def cue(self) -> tuple[Ids, Ids]:
+        return self.subject, self.relation
+
+    @property
+    def size(self) -> int:
+        """With the end token."""
+        return sum(map(len, self)) + 1
+
+    def row(self, length: int, end_id: int) -> list[int]:
+        assert self.size <= length
+        return [*self.subject, *self.relation, *self.value, end_id, *[0] * (length - self.size), *map(len, self)]
+
+    def text(self, tokenizer: Tokenizer) -> Fact:
+        """A span of training text stays verbatim."""
+        return Fact(*(tokenizer.decode(ids).removeprefix(" " if self.relation else "") for ids in self))
+
+
+def tidy(text: str) -> str:
+    """Spellings that look alike become one, since entries are matched by token."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def encode_field(text: str, tokenizer: Tokenizer) -> Ids:
+    """With the leading space that it has inside a sentence."""
+    return tuple(tokenizer.encode(" " + tidy(text)))
+
+
+def encode_fact(fact: Fact, tokenizer: Tokenizer, length: int) -> Entry:
+    if empty := [name for name, text in fact._asdict().items() if not tidy(text)]:
+        raise DataError(f"its {empty[0]} is empty")
+    entry = Entry(*(encode_field(text, tokenizer) for text in fact))
+    if entry.size > length:
+        raise DataError(f"it takes {entry.size} tokens, and an entry holds {length}")
+    return entry
+
+
+def null_row(tokenizer: Tokenizer, length: int) -> list[int]:
+    return Entry((), (), encode_field(UNKNOWN, tokenizer)).row(length, tokenizer.bos_id)

@@ -1,0 +1,109 @@
+"""The folder that `mome bank build` writes: facts as entries, their sources and wordings. It needs no torch."""
+
+import io
+import json
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from megatron_mome.bank.entries import Entry
+from mome_data.errors import DataError
+from mome_data.files import fingerprint, write_json
+from mome_data.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST, ENTRIES, TOKENIZER, TEXT = "bank.json", "entries.npy", "tokenizer.json", "text"
+ANY_RELATION = "*"
+
+
+class Pattern(NamedTuple):
+    """A wording, with [X] for the subject, [R] for the relation and [Y] for the value."""
+
+    relation: str
+    text: str
+    held_out: bool
+
+
+def lot_of(subject: str) -> float:
+    """From 0 to 1. All facts of a subject fall on one side of a split."""
+    return xxhash.xxh3_64_intdigest(subject.encode()) / 2**64
+
+
+def is_held_out(lot: np.ndarray | float, share: float) -> np.ndarray:
+    """By the lot's low digits, since its high ones decide which facts fit a small bank."""
+    return np.asarray(lot) * 4096 % 1 < share
+
+
+@dataclass(frozen=True)
+class FactSet:
+    rows: np.ndarray  # int32 [facts, length + 3]
+    sources: list[str]
+    patterns: list[Pattern]
+    held_out_share: float  # of the subjects: in the bank, but never asked about in training
+    tokenizer: Tokenizer
+
+    @property
+    def length(self) -> int:
+        return self.rows.shape[1] - 3
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [Entry.of(row) for row in self.rows.tolist()]
+
+    @cached_property
+    def lots(self) -> np.ndarray:
+        return np.array([lot_of(self.tokenizer.decode(entry.subject)[1:]) for entry in self.entries])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        described = json.dumps([self.patterns, self.held_out_share, self.tokenizer.fingerprint])
+        return fingerprint(self.rows.tobytes() + described.encode())
+
+    def split(self, held_out: bool) -> list[Entry]:
+        """In the order of their lots."""
+        chosen = is_held_out(self.lots, self.held_out_share) == held_out
+        return [self.entries[index] for index in np.argsort(self.lots, kind="stable") if chosen[index]]
+
+    def first_of_each_cue(self, held_out: bool) -> list[Entry]:
+        firsts: dict[tuple, Entry] = {}
+        for entry in self.split(held_out):
+            firsts.setdefault(entry.cue, entry)
+        return list(firsts.values())
+
+    def at_most(self, count: int) -> "FactSet":
+        """A larger count keeps all that a smaller one does."""
+        return self._only(np.sort(np.argsort(self.lots, kind="stable")[:count]).tolist())
+
+    def among(self, entries: Container[Entry]) -> "FactSet":
+        return self._only([index for index, entry in enumerate(self.entries) if entry in entries])
+
+    def _only(self, kept: list[int]) -> "FactSet":
+        return replace(self, rows=self.rows[kept], sources=[self.sources[index] for index in kept])
+
+    def save(self, folder: Path) -> None:
+        np.save(folder / ENTRIES, self.rows)
+        (folder / TOKENIZER).write_bytes(self.tokenizer.json.encode())
+        content = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "held_out": self.held_out_share}
+        write_json(folder / MANIFEST, content | {"patterns": self.patterns, "sources": self.sources})
+
+    @classmethod
+    def load(cls, folder: Path) -> "FactSet":
+        if not (folder / MANIFEST).is_file():
+            raise DataError(f"{folder} is not a folder from `mome bank build`: it has no {MANIFEST}.")
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise DataError(f"{folder} has format {content['format_version']}, past this release; upgrade.")
+            rows = np.load(io.BytesIO((folder / ENTRIES).read_bytes()), allow_pickle=False)
+            patterns = [Pattern(*pattern) for pattern in content["patterns"]]
+            facts = cls(rows, content["sources"], patterns, content["held_out"], Tokenizer.load(folder / TOKENIZER))
+            if facts.fingerprint != content["fingerprint"] or len(facts.sources) != len(rows):
+                raise ValueError("its files do not belong together")
+        except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+            raise DataError(f"{folder} is damaged ({error!r}). Copy it again, or build it anew.") from error
+        return facts

@@ -1,0 +1,148 @@
+"""Training rows for a run with a bank or with facts. Each is a function of the seed and its sample number."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_mome.bank.entries import Entry, Ids
+from megatron_mome.bank.fact_set import FactSet
+from megatron_mome.bank.questions import Wording, Wordings
+from megatron_mome.model.bank_choice import HIDE, OFFER
+from megatron_mome.model.loss import UNSCORED
+from megatron_mome.settings.bank import BankSettings
+from megatron_mome.settings.fields import SettingsError
+
+_PLAIN_SHARE, _RENAMED_SHARE, _JUMBLED_SHARE = 0.25, 0.2, 0.1
+
+
+class GuidedRows(NamedTuple):
+    """Rows [n, seq, ...] with their targets and the fields of a Guide."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    action: np.ndarray
+    entry: np.ndarray
+    seed: np.ndarray
+    origin: np.ndarray
+
+
+class Lesson(NamedTuple):
+    prompt: list[int]
+    answer: Ids
+    entry: Entry
+    action: int
+
+
+class Lessons:
+    """Draws questions on the facts that are not held out."""
+
+    def __init__(self, facts: FactSet, settings: BankSettings, seed: int) -> None:
+        self.settings, self.seed, self.length = settings, seed, facts.length
+        self.wordings = Wordings(facts.tokenizer, facts.patterns, settings.sentences)
+        self.entries = facts.split(held_out=False)
+        if not self.entries:
+            raise SettingsError("Every fact is held out; build the bank with a lower --held-out.")
+        self.values: dict[Ids, list[Ids]] = defaultdict(list)
+        for entry in self.entries:
+            self.values[entry.relation].append(entry.value)
+        self._true = set(facts.entries)
+        self._vocabulary = np.flatnonzero(facts.tokenizer.byte_lengths()).tolist()
+
+    def draw(self, draw: random.Random) -> Lesson:
+        settings, wordings = self.settings, self.wordings
+        pick = random.Random(f"{self.seed} {draw.randrange(settings.samples)}") if settings.samples else draw
+        entry, task = pick.choice(self.entries), pick.choice(settings.task_list)
+        given = wordings.given(entry.relation) if task == "object" else []
+        plain = not given or pick.random() < _PLAIN_SHARE
+        wording = wordings.plain[task] if plain else pick.choice(given).jumbled(draw, self._vocabulary, _JUMBLED_SHARE)
+        # A model without a content search could not know what was changed.
+        sees_entry = settings.mode in ("content", "prompt")
+        hidden = sees_entry and draw.random() < settings.hide
+        if sees_entry and not (hidden and wording.ending != wordings.end):
+            entry = self._renamed(entry, draw, plain)
+        prompt, answer = self._ask(entry, task, wording, pick)
+        if hidden and wording.ending == wordings.end:  # a plain sentence goes on as the model itself would
+            answer = wordings.unknown
+        if settings.mode == "prompt":
+            prompt = wordings.retrieved(None if hidden else entry) + prompt
+        action = (HIDE if hidden else OFFER) if settings.mode == "content" else 0
+        return Lesson(prompt, (*answer, *wording.ending), entry, action)
+
+    def _ask(self, entry: Entry, task: str, wording: Wording, draw: random.Random) -> tuple[list[int], Ids]:
+        if task != "verification":
+            return wording.prompt(entry), entry.value if task == "object" else entry.relation
+        claim = entry._replace(value=draw.choice(self.values.get(entry.relation) or [self._name(draw)]))
+        if draw.random() < 0.5 or claim == entry or claim in self._true:
+            return wording.prompt(entry), self.wordings.yes
+        return wording.prompt(claim), self.wordings.no
+
+    def _renamed(self, entry: Entry, draw: random.Random, relation_is_asked: bool) -> Entry:
+        """Fields that are new in this sample, so that learning facts by heart does not pay."""
+        shares = _RENAMED_SHARE, _RENAMED_SHARE * relation_is_asked, self.settings.swap
+        renamed = Entry(
+            *(self._name(draw) if draw.random() < share else ids for ids, share in zip(entry, shares, strict=True))
+        )
+        return renamed if renamed.size <= self.length else entry
+
+    def _name(self, draw: random.Random) -> Ids:
+        if draw.random() < 0.5:
+            return draw.choice(draw.choice(self.entries)[::2])
+        return tuple(draw.choices(self._vocabulary, k=draw.choice((1, 1, 2, 2, 3, 4, 6))))
+
+
+class GuidedSamples:
+    """A share of the sample numbers are rows of questions. The others are rows of text, in their usual order."""
+
+    def __init__(
+        self,
+        text: Callable[[range], tuple[np.ndarray, np.ndarray]],
+        lessons: Lessons | None,
+        share: float,
+        seq_len: int,
+        length: int,
+        seed: int,
+    ) -> None:
+        """`text` gives the rows of sample numbers, and their indices in the data."""
+        self._text, self._lessons, self._share = text, lessons, share if lessons else 0.0
+        self._seq_len, self._length, self._seed = seq_len, length, seed
+
+    def __call__(self, numbers: range) -> GuidedRows:
+        shape, places = (len(numbers), self._seq_len), np.arange(self._seq_len)
+        lessons_before = (np.arange(numbers.start, numbers.stop + 1) * self._share).astype(np.int64)
+        is_text = np.diff(lessons_before) == 0
+        rows = GuidedRows(
+            np.zeros(shape, np.int32),
+            np.full(shape, UNSCORED, np.int32),
+            np.zeros(shape, np.int8),
+            np.zeros((*shape, self._length + 3), np.int32),
+            (np.array(numbers, np.int64)[:, None] * self._seq_len + places) ^ self._seed << 32 & 2**63 - 1,
+            np.full(shape, -1, np.int64),
+        )
+        if is_text.any():
+            text, indices = self._text(range(numbers.start - lessons_before[0], numbers.stop - lessons_before[-1]))
+            rows.inputs[is_text], rows.targets[is_text] = text[:, :-1].clip(0), text[:, 1:]
+            rows.origin[is_text] = indices[:, None] * self._seq_len + places
+        for row in np.flatnonzero(~is_text):
+            self._fill(GuidedRows(*(part[row] for part in rows)), numbers[row])
+        return rows
+
+    def _fill(self, row: GuidedRows, number: int) -> None:
+        """Questions one after another, each a document, with only the answers scored."""
+        assert self._lessons is not None
+        draw, end_id = random.Random(f"{self._seed} row {number}"), self._lessons.wordings.end[0]
+        used = misses = 0
+        while misses < (2 if used else 100):
+            prompt, answer, entry, action = self._lessons.draw(draw)
+            tokens = [end_id, *prompt, *answer[:-1]]
+            if used + len(tokens) > self._seq_len:
+                misses += 1
+                continue
+            row.inputs[used : used + len(tokens)] = tokens
+            used += len(tokens)
+            scored = slice(used - len(answer), used)
+            row.targets[scored], row.action[scored], row.entry[scored] = answer, action, entry.row(self._length, end_id)
+        if not used:
+            raise SettingsError(f"Questions do not fit rows of {self._seq_len} tokens; prepare data with longer ones.")

@@ -1,0 +1,66 @@
+"""Facts as questions. Each field is encoded by itself, so that a prompt holds an entry's own tokens."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megatron_mome.bank.entries import UNKNOWN, Entry, Ids, encode_field
+from megatron_mome.bank.fact_set import ANY_RELATION, Pattern
+from mome_data.tokenizer import Tokenizer
+
+# Every model that is trained on facts knows these.
+PLAIN = {"object": "[X] | [R] =", "relation": "[X] | ? | [Y] =", "verification": "[X] | [R] | [Y] ?"}
+_PLACES = {"[X]": 0, "[R]": 1, "[Y]": 2}
+
+
+class Wording(NamedTuple):
+    parts: tuple[Ids | int, ...]  # fixed ids, or the number of a field
+    ending: Ids  # follows the answer
+
+    def prompt(self, entry: Entry) -> list[int]:
+        return [token for part in self.parts for token in (entry[part] if isinstance(part, int) else part)]
+
+    def jumbled(self, draw: random.Random, vocabulary: Sequence[int], share: float) -> "Wording":
+        """With a share of its own tokens replaced, but never the last, which calls for the answer."""
+
+        def jumble(ids: Ids) -> Ids:
+            return tuple(draw.choice(vocabulary) if draw.random() < share else token for token in ids)
+
+        *parts, last = self.parts
+        last = last if isinstance(last, int) else (*jumble(last[:-1]), last[-1])
+        return self._replace(parts=(*(part if isinstance(part, int) else jumble(part) for part in parts), last))
+
+
+class Wordings:
+    """A pattern is a question with a blank for the value or, with `sentences`, its start up to the value."""
+
+    def __init__(self, tokenizer: Tokenizer, patterns: Sequence[Pattern] = (), sentences: bool = False) -> None:
+        self.tokenizer, self.end = tokenizer, (tokenizer.bos_id,)
+        self.plain = {task: self._wording(text, self.end) for task, text in PLAIN.items()}
+        self.unknown, self.yes, self.no, self._stop = (encode_field(w, tokenizer) for w in (UNKNOWN, "yes", "no", ";"))
+        self._given: dict[tuple[Ids, bool], list[Wording]] = defaultdict(list)
+        for relation, text, held_out in patterns:
+            before, _, after = text.partition("[Y]")
+            if sentences and "[X]" in before and not before.rstrip().endswith("[X]"):
+                wording = self._wording(before, tuple(tokenizer.encode(after.replace(" .", ".") or "."))[:1])
+            elif sentences:
+                continue
+            else:
+                wording = self._wording(text.replace("[Y]", "_").rstrip() + " =", self.end)
+            self._given[() if relation == ANY_RELATION else encode_field(relation, tokenizer), held_out].append(wording)
+
+    def given(self, relation: Ids, held_out: bool = False) -> list[Wording]:
+        return self._given.get((relation, held_out), []) + self._given.get(((), held_out), [])
+
+    def retrieved(self, entry: Entry | None) -> list[int]:
+        """For the control that has its fact in the prompt."""
+        return [*(self.unknown if entry is None else (*entry.value, *self._stop, *entry.relation)), *self._stop]
+
+    def _wording(self, text: str, ending: Ids) -> Wording:
+        pieces = re.split(r" ?(\[[XRY]\])", " " + text.strip())
+        parts = (
+            _PLACES[piece] if piece in _PLACES else tuple(self.tokenizer.encode(piece)) for piece in pieces if piece
+        )
+        return Wording(tuple(parts), ending)

@@ -1,0 +1,151 @@
+"""ExplicitLM's bank: entries of token ids, and the index that finds them.
+
+An entry is the ids of a subject, a relation and a value, an end token and padding, and then the three fields' lengths.
+A fact has all three fields. A span of training text has no relation. An empty entry is all zeros.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .bank_codes import KEY_WIDTH, best_pairs, running_hashes, scrambled, span_hashes, token_codes
+from .config import ModelConfig
+
+FIELDS = 3
+# The index is one sorted list of address << _ID_BITS | id. Addresses of names lie above those of cells.
+_ID_BITS, _NAMES = 24, 2**37
+_DESCRIBED_AT_ONCE, _MOST_REFILED = 2**14, 2**12
+
+
+class Described(NamedTuple):
+    """What scoring needs of entries."""
+
+    keys: Tensor  # int8 [n, 2, KEY_WIDTH]: the summed codes of the subject and of the relation
+    hashes: Tensor  # [n, 3]: of the subject, of the subject with the relation (the cue), and of the value
+    lengths: Tensor  # [n, 3]
+
+    def take(self, places: Tensor) -> "Described":
+        return Described(*(part.index_select(0, places) for part in self))
+
+
+def fields_of(entries: Tensor) -> Tensor:
+    """For each id of entries [n, length + 3]: 0 in the subject, 1 in the relation, 2 in the value and 3 after it."""
+    places = torch.arange(entries.shape[1] - FIELDS, device=entries.device)
+    return (places[:, None] >= entries[:, None, -FIELDS:].cumsum(-1)).sum(-1)
+
+
+class Bank(nn.Module):
+    """`entries` has one row more than the capacity: the null entry, which is read when nothing else fits."""
+
+    entries: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.capacity, self.vocab_size, self.search = config.bank_entries, config.vocab_size, config.bank_search
+        self.register_buffer("entries", torch.empty(self.capacity + 1, config.bank_length + FIELDS, dtype=torch.int32))
+        # In training: where in the data each span of text was cut, and -1 for other entries.
+        self.origins: Tensor | None = None
+        self._index: Index | None = None
+        self.register_load_state_dict_post_hook(Bank.forget_index)
+
+    @property
+    def end_id(self) -> Tensor:
+        """The token that ends an entry, and begins a document."""
+        return self.entries[-1, self.entries[-1, -1]]
+
+    @property
+    def index(self) -> "Index":
+        """Built on first use, from the entries alone."""
+        if self._index is None or self._index.codes.device != self.entries.device:
+            with torch.inference_mode(False), torch.autocast(self.entries.device.type, enabled=False):
+                self._index = Index(self.entries[:-1], self.vocab_size, facts_in_cells=self.search == "cells")
+        return self._index
+
+    def forget_index(self, *_: object) -> None:
+        self._index = None
+
+    def write(self, ids: Tensor, entries: Tensor) -> None:
+        """Replace the distinct entries `ids`. The next forward pass sees them."""
+        ids, entries = ids.to(self.entries.device), entries.to(self.entries)
+        self.entries[ids] = entries
+        if self._index is not None and len(ids) <= _MOST_REFILED:
+            self.index.refile(ids, entries)
+        else:
+            self.forget_index()
+
+
+class Index:
+    """Facts are filed under their subject's exact tokens, and spans of text in the product-key cell of their key."""
+
+    def __init__(self, entries: Tensor, vocab_size: int, facts_in_cells: bool) -> None:
+        self.codes, self._facts_in_cells = token_codes(vocab_size, entries.device), facts_in_cells
+        shape = 2, math.isqrt(len(entries) - 1) + 1, KEY_WIDTH // 2
+        directions = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+        # Whole numbers, so that an entry's cell does not depend on rounding.
+        self._half_cells = (64 * F.normalize(directions, dim=-1)).round().to(entries.device)
+        self.described = Described(
+            *(part.new_zeros(len(entries), *part.shape[1:]) for part in self.describe(entries[:1]))
+        )
+        filings = [entries.new_empty(0, dtype=torch.int64)]
+        for ids in entries[:, -FIELDS].nonzero().flatten().split(_DESCRIBED_AT_ONCE):
+            self._store(ids, entries[ids])
+            filings.append(self._filings(ids))
+        self.filed = torch.cat(filings).sort().values
+
+    def describe(self, entries: Tensor) -> Described:
+        ids, lengths, fields = entries[:, :-FIELDS], entries[:, -FIELDS:].long(), fields_of(entries)
+        sums = [
+            F.embedding_bag(ids, self.codes, mode="sum", per_sample_weights=(fields == field).float())
+            for field in (0, 1)
+        ]
+        subject, relation, value = span_hashes(running_hashes(ids), lengths.cumsum(1) - lengths, lengths).unbind(1)
+        hashes = torch.stack([subject, scrambled(subject) + relation, value], 1)
+        return Described(torch.stack(sums, 1).to(torch.int8), hashes, lengths.to(torch.uint8))
+
+    def refile(self, ids: Tensor, entries: Tensor) -> None:
+        old = self._filings(ids)
+        self._store(ids, entries)
+        new = self._filings(ids)
+        gone, added = old[~torch.isin(old, new)].sort().values, new[~torch.isin(new, old)].sort().values
+        if len(gone):
+            first, *others = self.filed.tensor_split(torch.searchsorted(self.filed, gone).tolist())
+            self.filed = torch.cat([first, *(piece[1:] for piece in others)])
+        if len(added):
+            first, *others = self.filed.tensor_split(torch.searchsorted(self.filed, added).tolist())
+            self.filed = torch.cat(
+                [first, *(part for pair in zip(added[:, None], others, strict=True) for part in pair)]
+            )
+
+    def name_addresses(self, subject_hashes: Tensor) -> Tensor:
+        return subject_hashes & _NAMES - 1 | _NAMES
+
+    def cell_addresses(self, subject_queries: Tensor, count: int) -> Tensor:
+        """[n, count], or [n, 0] if no cell holds anything."""
+        if not len(self.filed) or self.filed[0] >= _NAMES << _ID_BITS:
+            return self.filed.new_empty(len(subject_queries), 0)
+        return best_pairs(subject_queries, self._half_cells, count)
+
+    def filed_under(self, addresses: Tensor) -> tuple[Tensor, Tensor]:
+        """Every entry at any of addresses [n, probes], once: the row that asked, ascending, and the entry's id."""
+        addresses = addresses.sort(1).values
+        starts, ends = (torch.searchsorted(self.filed, addresses + step << _ID_BITS) for step in (0, 1))
+        counts = ((ends - starts) * (F.pad(addresses, (1, 0), value=-1).diff() != 0)).flatten()
+        probe = torch.repeat_interleave(counts)
+        places = torch.arange(len(probe), device=probe.device) + (starts.flatten() - counts.cumsum(0) + counts)[probe]
+        return probe // max(1, addresses.shape[1]), self.filed[places] & 2**_ID_BITS - 1
+
+    def _store(self, ids: Tensor, entries: Tensor) -> None:
+        for whole, part in zip(self.described, self.describe(entries), strict=True):
+            whole[ids] = part
+
+    def _filings(self, ids: Tensor) -> Tensor:
+        keys, hashes, lengths = self.described.take(ids)
+        facts = lengths[:, 1] > 0
+        in_cells = (lengths[:, 0] > 0) & (~facts | self._facts_in_cells)
+        halves = keys[in_cells, 0].float().unflatten(1, (2, KEY_WIDTH // 2)).transpose(0, 1)
+        first, second = (halves @ self._half_cells.mT).argmax(-1)
+        addresses = torch.cat([self.name_addresses(hashes[facts, 0]), first * self._half_cells.shape[1] + second])
+        return addresses << _ID_BITS | torch.cat([ids[facts], ids[in_cells]])

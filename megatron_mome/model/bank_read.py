@@ -1,0 +1,171 @@
+"""One read of the bank: choose an entry, attend over its tokens, add that to the state, and offer them for copying."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Cache
+from .bank import FIELDS, Bank, fields_of
+from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, cut_nearby, pooled
+from .bank_codes import KEY_WIDTH
+from .bank_window import Window, window_of
+from .config import ModelConfig
+from .memory import weight
+from .ops import norm
+
+# How many of the context's last tokens are compared with those before each token of an entry.
+_LONGEST_RUN = 4
+
+
+class BankUse(NamedTuple):
+    bank: Bank
+    guide: Guide | None = None
+    rules: Rules = Rules()
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes x on, and trains on `loss` too. A pipeline stage has no other way to a loss of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+class BankRead(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.mode, self.length = layer, config.bank, config.bank_length
+        self.last = layer == config.layers - 1
+        # After the blocks' own, and one that transformers' class keeps tokens in.
+        self.cache_layer = config.layers + 1 + config.bank_layers.index(layer)
+        # Called with the places [batch * seq] that read, their choice, and the entries' embedding.
+        self.observer: Callable[[Tensor, Choice, Tensor], None] | None = None
+        self.by_slot = SlotChoice(config) if self.mode == "slot" else None
+        self.by_content = ContentChoice(config) if self.mode == "content" else None
+        # Not the model's own, which only the first pipeline stage holds.
+        self.entry_embedding = weight(config.padded_vocab, KEY_WIDTH)
+        joined = config.width + KEY_WIDTH
+        self.fuse_swish, self.fuse_up = (weight(config.width, joined) for _ in range(2))
+        self.fuse_down = weight(config.width, joined)
+        if self.mode != "slot":
+            self.tag_embedding = weight((FIELDS + 1) * self.length + _LONGEST_RUN + 4, KEY_WIDTH)
+            self.pointer = weight(KEY_WIDTH, config.width)
+        self.copy_gate = weight(1, joined) if self.last and self.mode != "slot" else None
+        self.copy_bias = None if self.copy_gate is None else weight(1)
+
+    def forward(
+        self, x: Tensor, tokens: Tensor, gaps: Tensor | None, cache: Cache | None, use: BankUse
+    ) -> tuple[Tensor, Tensor | None]:
+        """The new state. The last read also gives what `with_copies` needs, as fp32 [batch, seq, 1 + 2 * length]."""
+        bank, guide, rules = use
+        at = torch.arange(tokens.numel(), device=x.device)
+        if guide is not None:
+            at = guide.wanted.flatten().nonzero().flatten() if self.last else at
+            guide = guide.take(at)
+            guide = guide._replace(seed=guide.seed + (self.layer << 52))
+        normed, embedding = norm(x), self.entry_embedding.float()
+        state = normed.flatten(0, 1).index_select(0, at)
+        if self.by_slot is not None:
+            choice = self._without_own_text(self.by_slot(state, embedding, bank, guide, rules), bank, guide)
+            read = pooled(choice.entries, embedding)
+        else:
+            marks, window = self._look_back(normed, tokens, at, gaps, cache, bank)
+            if self.by_content is None:
+                choice = _start_of_prompt(window, self.length)
+            else:
+                choice = self.by_content.choose(state, marks, window, embedding, bank, guide, rules)
+            read, attention = self._attend(state, choice, window, embedding, bank)
+        if self.observer is not None:
+            self.observer(at, choice, embedding)
+        read = norm(read + choice.soft, eps=1e-2).to(x.dtype)  # an empty entry must not blow up its gradient
+        joined = torch.cat([state, read], 1)
+        fused = torch.cat([F.silu(F.linear(joined, self.fuse_swish)) * F.linear(joined, self.fuse_up), read], 1)
+        x = x.flatten(0, 1).index_add(0, at, F.linear(fused, self.fuse_down).to(x.dtype)).view(x.shape)
+        if rules.loss_scale and choice.losses.requires_grad:
+            counted = choice.losses if guide is None else choice.losses * guide.wanted
+            x = _WithLoss.apply(x, counted.sum() * rules.loss_scale)
+        if self.copy_gate is None:
+            return x, None
+        odds = F.linear(fused, self.copy_gate).float() + self.copy_bias
+        copies = torch.cat([odds, attention, choice.entries[:, :-FIELDS].float()], 1)
+        return x, copies.new_zeros(tokens.numel(), copies.shape[1]).index_copy(0, at, copies).unflatten(0, tokens.shape)
+
+    def _look_back(
+        self, normed: Tensor, tokens: Tensor, at: Tensor, gaps: Tensor | None, cache: Cache | None, bank: Bank
+    ) -> tuple[Tensor, Window]:
+        """The marks of all keys, cached or new, and each reading position's window on them."""
+        ids = tokens[..., None].float()  # exact: a cache holds one type
+        marks = ids if self.by_content is None else self.by_content.marks(normed)
+        if cache is not None:
+            marks, ids = (part[:, 0] for part in cache.update(marks[:, None], ids[:, None], self.cache_layer))
+        return marks.flatten(0, 1), window_of(ids[..., 0].long(), tokens.shape[1], at, gaps, bank.end_id)
+
+    def _attend(
+        self, state: Tensor, choice: Choice, window: Window, embedding: Tensor, bank: Bank
+    ) -> tuple[Tensor, Tensor]:
+        """What the position reads of its entry, and its attention to each token there."""
+        entries = choice.entries.long()
+        ids, lengths, fields = entries[:, :-FIELDS], entries[:, -FIELDS:], fields_of(entries)
+        places = torch.arange(self.length, device=ids.device)
+        starts = F.pad(lengths.cumsum(1), (1, 0))
+        # Where the context ends as the entry does before a token, that token is the one to go on with.
+        recent = F.pad(window.tokens, (_LONGEST_RUN, 0), value=-1)[:, None, -_LONGEST_RUN:]
+        before = F.pad(ids, (_LONGEST_RUN, 0), value=-2).unfold(1, _LONGEST_RUN, 1)[:, :-1]
+        runs = (before == recent).flip(2).cumprod(2).sum(2)
+        value = bank.index.describe(choice.entries).hashes[:, 2]
+        named = window.holds(torch.arange(len(ids), device=ids.device), value, lengths[:, 2])
+        status = torch.where(choice.ids == NULL, 2, named.long())[:, None].expand_as(runs)
+        first = (FIELDS + 1) * self.length
+        tags = [
+            fields * self.length + places - starts.gather(1, fields),
+            first + runs,
+            first + _LONGEST_RUN + 1 + status,
+        ]
+        tagged = F.embedding_bag(torch.stack(tags, 2).flatten(0, 1), self.tag_embedding.float(), mode="sum")
+        tokens = norm(F.embedding(ids, embedding) + tagged.unflatten(0, ids.shape))
+        logits = (tokens * F.linear(state, self.pointer).float()[:, None]).sum(2) * KEY_WIDTH**-0.5
+        attention = logits.masked_fill(places > starts[:, -1:], -torch.inf).softmax(1)
+        return (attention[..., None] * tokens).sum(1), attention
+
+    @staticmethod
+    def _without_own_text(choice: Choice, bank: Bank, guide: Guide | None) -> Choice:
+        if guide is None or bank.origins is None:
+            return choice
+        return choice._replace(entries=choice.entries * ~cut_nearby(bank.origins[choice.ids], guide.origin)[:, None])
+
+
+def _start_of_prompt(window: Window, length: int) -> Choice:
+    """For the control that has its fact in the prompt: the same pointer, over the document's first tokens."""
+    count = (window.tokens >= 0).sum(1, keepdim=True)
+    places = window.tokens.shape[1] - count + torch.arange(length, device=count.device)
+    ids = F.pad(window.tokens, (0, length)).gather(1, places)
+    entries = torch.cat([ids, F.pad(count.clamp(max=length - 1), (FIELDS - 1, 0))], 1).int()
+    nothing = count.new_zeros(len(count), dtype=torch.float32)
+    return Choice(torch.full_like(count[:, 0], GUIDED), entries, nothing, 0.0, nothing)
+
+
+def with_copies(logits: Tensor, copies: Tensor) -> Tensor:
+    """Log-probabilities of the mix of the head's prediction and the copied token."""
+    odds, attention, ids = _split(copies)
+    copied = torch.zeros_like(logits).scatter_add(-1, ids, attention * odds.sigmoid())
+    return torch.logaddexp(logits.log_softmax(-1) + F.logsigmoid(-odds), copied.clamp(min=1e-37).log())
+
+
+def copy_odds(copies: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Terms a and b of a target's loss under that mix, which is b - logaddexp(-(the head's loss), a)."""
+    odds, attention, ids = _split(copies)
+    copied = (attention * (ids == targets[:, None])).sum(1)
+    rival = (odds[:, 0] + copied.clamp(min=1e-30).log()).masked_fill(targets < 0, -torch.inf)
+    return rival, F.softplus(odds[:, 0]) * (targets >= 0)
+
+
+def _split(copies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    attention, ids = copies[..., 1:].chunk(2, -1)
+    return copies[..., :1], attention, ids.long()

@@ -1,0 +1,56 @@
+"""The settings of ExplicitLM's bank, and of training on facts."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron_mome.settings.fields import SettingsError, numbers_in, setting
+
+PYTHON_FACTS = "builtin:python"
+TASKS = ("object", "relation", "verification")
+
+
+@dataclass(frozen=True)
+class BankSettings:
+    mode: Literal["none", "content", "slot", "prompt"] = setting(
+        "none", "How entries are found: by content, or by slot as in the paper. prompt is a control without a search"
+    )
+    path: str = setting("", f"Facts: a folder from `mome bank build`, a file for it, or {PYTHON_FACTS}")
+    entries: int = setting(2**20, "Entries that the bank can hold", least=16, most=2**24 - 1)
+    length: int = setting(16, "Token ids in an entry; a built bank brings its own", least=12, most=64)
+    layers: str = setting("", "Blocks after which the bank is read too, such as 1,3; the last block always is")
+    search: Literal["names", "cells", "exact"] = setting(
+        "names", "Facts are found by their subject's exact tokens, in product-key cells as text is, or by a full scan"
+    )
+    probes: int = setting(16, "Cells, and spans that may be a name, that a search looks at", least=1, most=1024)
+    frozen: float = setting(0.2, "Share of the entries that is kept for facts, and that training never writes", most=1)
+    take_what_fits: bool = setting(False, "Leave out facts that exceed the frozen share, instead of refusing them")
+    every: int = setting(50, "Steps between the rounds that write spans of text into the other entries; 0 writes none")
+    proposals: int = setting(1024, "Spans that a round considers", least=1)
+    sharpness: float = setting(20.0, "Factor on the candidates' cosines before Gumbel noise; the paper has 1", 0.01)
+    temperature: float = setting(1.0, "Of the softmax whose gradient the choice takes", least=0.01)
+    similarity: float = setting(0.1, "Weight of the loss that pulls a query towards its candidates")
+    diversity: float = setting(0.05, "Weight of the loss that keeps candidates apart, in slot mode")
+    questions: float = setting(1.0, "With facts, the share of rows that are questions; the others are text", most=1)
+    tasks: str = setting("object", f"What questions ask for, among {', '.join(TASKS)}")
+    samples: int = setting(0, "Distinct questions to train on; 0 draws them freely")
+    sentences: bool = setting(False, "Train wordings as plain sentences to continue, not as questions with a blank")
+    swap: float = setting(0.5, "Share of questions whose value is replaced, in the entry and the answer", most=1)
+    hide: float = setting(0.1, "Share of questions whose fact is hidden, and whose answer is `unknown`", most=1)
+
+    @property
+    def frozen_entries(self) -> int:
+        return round(self.frozen * self.entries)
+
+    @property
+    def task_list(self) -> list[str]:
+        return self.tasks.replace(",", " ").split()
+
+    def check(self, layers: int) -> None:
+        if not self.task_list or set(self.task_list) - set(TASKS):
+            raise SettingsError(f"bank.tasks={self.tasks!r} must name some of {', '.join(TASKS)}.")
+        if not all(0 <= layer < layers for layer in numbers_in("bank.layers", self.layers, int)):
+            raise SettingsError(f"bank.layers={self.layers} must lie from 0 to {layers - 1}.")
+        if self.mode == "slot" and math.isqrt(self.entries) ** 2 != self.entries:
+            square = (math.isqrt(self.entries) + 1) ** 2
+            raise SettingsError(f"bank.entries={self.entries} must be a square for bank.mode=slot; try {square}.")
