@@ -1,11 +1,10 @@
 """How each memory layer uses its slots and its gate."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mome.evaluation.scorers import eagerly
@@ -13,6 +12,9 @@ from megatron_mome.model.memory import Memory
 from megatron_mome.model.read import route
 from megatron_mome.training.batches import Batch
 from megatron_mome.training.trainer import Trainer
+
+# Sees a layer's router logits [tokens, heads, slots] and gate logits [tokens, heads], and may return others to use.
+Tap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
 
 class MemoryUsage(NamedTuple):
@@ -29,32 +31,49 @@ def memory_usage(trainer: Trainer, batch: Batch) -> dict[int, MemoryUsage]:
         stack.enter_context(eagerly(trainer))
         for stage in trainer.engine.stages:
             for layer, memory in stage.memories().items():
-                stack.enter_context(_counting(memory, batch.targets, totals[layer]))
+                stack.enter_context(tapped(memory, _counter(memory, batch.targets, totals[layer])))
         trainer.evaluate(batch)
     trainer.world.sum(totals)
     usage = {}
     for layer in config.memory_layers:
         picks, gates = totals[layer].split([config.slots, 1])
-        shares = picks / picks.sum()
         mean_gate = gates / (batch.scored_tokens * config.kv_heads)
-        usage[layer] = MemoryUsage(shares.tolist(), float(torch.special.entr(shares).sum().exp()), float(mean_gate))
+        usage[layer] = MemoryUsage((picks / picks.sum()).tolist(), float(effective_slots(picks)), float(mean_gate))
     return usage
 
 
+def effective_slots(picks: Tensor) -> Tensor:
+    """The exponential of the entropy of counts [..., slots]."""
+    return torch.special.entr(picks / picks.sum(-1, keepdim=True)).sum(-1).exp()
+
+
+def gate_strength(gate_logits: Tensor) -> Tensor:
+    return 2 * gate_logits.sigmoid()
+
+
 @contextmanager
-def _counting(memory: Memory, targets: Tensor, total: Tensor) -> Iterator[None]:
-    """Wrap a layer's read. `total` gathers each slot's picks and, last, the sum of the gates."""
-    read, micro_batches = memory.read, iter(targets)
+def tapped(memory: Memory, tap: Tap) -> Iterator[None]:
+    """Wrap a layer's read. Outside the block the layer is as it was, so the model pays nothing for this."""
+    read = memory.read
 
-    def counted(values: Tensor, router_logits: Tensor, gate_logits: Tensor, *rest: Any) -> Tensor:
-        scored = next(micro_batches) >= 0
-        slots, _ = route(router_logits[scored], memory.top_k)
-        total[:-1] += torch.bincount(slots.flatten(), minlength=memory.slots)
-        total[-1] += 2 * F.sigmoid(gate_logits[scored].double()).sum()
-        return read(values, router_logits, gate_logits, *rest)
+    def wrapped(values: Tensor, router_logits: Tensor, gate_logits: Tensor, *rest: Any) -> Tensor:
+        return read(values, *(tap(router_logits, gate_logits) or (router_logits, gate_logits)), *rest)
 
-    memory.read = counted
+    memory.read = wrapped
     try:
         yield
     finally:
         memory.read = read
+
+
+def _counter(memory: Memory, targets: Tensor, total: Tensor) -> Tap:
+    """`total` gathers each slot's picks and, last, the sum of the gates."""
+    micro_batches = iter(targets)
+
+    def count(router_logits: Tensor, gate_logits: Tensor) -> None:
+        scored = next(micro_batches) >= 0
+        slots, _ = route(router_logits[scored], memory.top_k)
+        total[:-1] += torch.bincount(slots.flatten(), minlength=memory.slots)
+        total[-1] += gate_strength(gate_logits[scored].double()).sum()
+
+    return count

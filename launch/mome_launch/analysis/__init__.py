@@ -1,0 +1,1 @@
+"""`mome routes`, `compare` and `study`: reading runs, and results as tables and pages."""

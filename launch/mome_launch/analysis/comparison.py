@@ -1,0 +1,154 @@
+"""Runs side by side: those that differ only in their seed are one group."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats  # type: ignore[import-untyped]
+
+from megatron_mome.architecture import describe
+from megatron_mome.model.size import count_parameters, flops_per_token
+from megatron_mome.settings.schema import Settings
+from mome_launch.analysis.paper import paper_match
+from mome_launch.analysis.records import RunRecord
+
+_CURVE_POINTS = 100
+_MOST_KEYS_IN_A_LABEL = 3
+
+
+def compare_runs(runs: Sequence[RunRecord]) -> dict[str, Any]:
+    """The first run's group is the baseline."""
+    groups = _grouped(runs)
+    papers = [paper_match(group[0].experiment, group[0].config) for group in groups]
+    described = [
+        {"label": label, **_described(group), "paper": paper}
+        | {"against_baseline": _against(group, groups[0]) if group is not groups[0] else None}
+        for label, group, paper in zip(_labels(groups, papers), groups, papers, strict=True)
+    ]
+    return {"baseline": described[0]["label"], "groups": described}
+
+
+def difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[str, Any]:
+    """Of two means over seeds, with a 95% interval.
+
+    A seed fixes the sample order and the initial weights, so groups with the same seeds are compared in pairs.
+    """
+    paired = ours.keys() == theirs.keys()
+    first, second = (np.array([values[seed] for seed in sorted(values)]) for values in (ours, theirs))
+    value = float(first.mean() - second.mean())
+    if min(len(first), len(second)) < 2:
+        return {"value": value, "low": None, "high": None, "paired": paired, "within_noise": None}
+    samples = [first - second] if paired else [first, second]
+    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    margin = 0.0
+    if variances.any():
+        freedom = variances.sum() ** 2 / (variances**2 / [len(sample) - 1 for sample in samples]).sum()
+        margin = float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+    interval = {"value": value, "low": value - margin, "high": value + margin}
+    return interval | {"paired": paired, "within_noise": abs(value) <= margin}
+
+
+def _identity(run: RunRecord) -> dict[str, Any]:
+    scoring = {key: run.settings[key] for key in ("eval.tokens", "eval.core_items")}
+    return run.experiment | scoring | {"data": run.checkpoint.provenance.data_fingerprint[:8]}
+
+
+def _grouped(runs: Sequence[RunRecord]) -> list[list[RunRecord]]:
+    """A seed that comes again, as in another layout, opens another group: it is no new sample of the noise."""
+    groups: dict[tuple[Any, ...], list[RunRecord]] = defaultdict(list)
+    repeats: Counter[tuple[Any, ...]] = Counter()
+    for run in runs:
+        key = *_identity(run).items(), run.step
+        groups[*key, repeats[*key, run.seed]].append(run)
+        repeats[*key, run.seed] += 1
+    return list(groups.values())
+
+
+def _labels(groups: Sequence[Sequence[RunRecord]], papers: Sequence[dict[str, Any] | None]) -> list[str]:
+    """The paper's name, else the few settings that tell a group apart, else its first folder."""
+    identities = [_identity(group[0]) for group in groups]
+    values = defaultdict(set)
+    for key, value in (item for identity in identities for item in identity.items()):
+        values[key].add(value)
+    # A default goes without saying, if only some of the models have that setting.
+    unsaid = {key: value for key, value in Settings().flat().items() if not all(key in each for each in identities)}
+    labels = []
+    for group, identity, paper in zip(groups, identities, papers, strict=True):
+        telling = [
+            f"{key}={value}"
+            for key, value in sorted(identity.items())
+            if len(values[key]) > 1 and value != unsaid.get(key)
+        ]
+        if paper and not paper["departures"]:
+            labels.append(paper["recipe"])
+        else:
+            labels.append(" ".join(telling) if 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL else group[0].name)
+    counts = Counter(labels)
+    return [label if counts[label] == 1 else group[0].name for label, group in zip(labels, groups, strict=True)]
+
+
+def _described(group: Sequence[RunRecord]) -> dict[str, Any]:
+    first = group[0]
+    config, tokens = first.config, first.step * first.step_tokens
+    return {
+        "model": describe(config),
+        "runs": [run.name for run in group],
+        "seeds": [run.seed for run in group],
+        "step": first.step,
+        "steps": first.settings["train.steps"],
+        "parameters": count_parameters(config),
+        "memory_parameters": len(config.table_layers) * int(np.prod(config.table_shape)),
+        "tokens": tokens,
+        "flops": tokens * flops_per_token(config),
+        "bpb": _spread([run.last("val_bpb") for run in group]),
+        "core": _spread([run.last("core") for run in group]),
+        "core_items": first.settings["eval.core_items"],
+        # The median leaves out compilation.
+        "tokens_per_s": _spread([float(np.nanmedian(run.metrics["tokens_per_s"])) for run in group]),
+        "curves": {metric: _curve(group, metric) for metric in ("val_bpb", "loss")},
+    }
+
+
+def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
+    """Over the runs that have a value."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    deviation = statistics.stdev(known) if len(known) > 1 else None
+    return {"mean": statistics.fmean(known), "deviation": deviation, "values": list(values)}
+
+
+def _against(group: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> dict[str, Any]:
+    ours, theirs = _identity(group[0]), _identity(baseline[0])
+    same_text = ours["data"] == theirs["data"] and ours["eval.tokens"] == theirs["eval.tokens"]
+    same_items = ours["eval.core_items"] == theirs["eval.core_items"]
+    result: dict[str, Any] = {"same_validation": same_text}
+    for name, metric, comparable in ("bpb", "val_bpb", same_text), ("core", "core", same_items):
+        sides = [
+            {run.seed: value for run in side if (value := run.last(metric)) is not None} for side in (group, baseline)
+        ]
+        result[name] = difference(*sides) if comparable and all(sides) else None
+    return result
+
+
+def _curve(group: Sequence[RunRecord], metric: str) -> dict[str, list[float]]:
+    """At the steps that all seeds have. Past 100 of them, a point is the mean of several."""
+    values = np.array([run.metrics[metric] for run in group])
+    known = (~np.isnan(values)).all(0).nonzero()[0]
+    spans = np.array_split(known, min(len(known), _CURVE_POINTS)) if len(known) else []
+    by_seed = [values[:, span].mean(1) for span in spans]
+    step_tokens, step_flops = group[0].step_tokens, group[0].step_tokens * flops_per_token(group[0].config)
+    seconds = np.mean([np.nancumsum(step_tokens / _positive(run.metrics["tokens_per_s"])) for run in group], axis=0)
+    steps = [float(span.mean()) + 1 for span in spans]
+    return {
+        "tokens": [step * step_tokens for step in steps],
+        "flops": [step * step_flops for step in steps],
+        "seconds": [float(seconds[span].mean()) for span in spans],
+        **{name: [float(getattr(seeds, name)()) for seeds in by_seed] for name in ("mean", "min", "max")},
+    }
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    return np.where(values > 0, values, np.nan)

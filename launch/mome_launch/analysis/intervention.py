@@ -1,0 +1,40 @@
+"""Runs the edit that `mome routes intervene` names, on sentences, on a text or on both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_mome.analysis.edits import CloseGate, Edit, Force, KnockOut
+from megatron_mome.analysis.effects import freeze, sentence_effects, swap_effects, text_effect
+from megatron_mome.analysis.routes import Sites
+from mome_launch.analysis.stored_probe import StoredProbe
+from mome_launch.scoring import TextChoice
+from mome_launch.stages import show_stages
+
+
+def run_edit(
+    probe: StoredProbe,
+    name: str,
+    slot: int | None,
+    sites: Sites,
+    word: str | None,
+    sentences: Sequence[str],
+    text: TextChoice | None,
+    top: int,
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"edit": name, "slot": slot, "word": word and word.strip(), "sentences": [], "text": None}
+    # Both can fail, and should before a long pass over the text.
+    result["sites"], mentions = int(sites.mask(probe.config).sum()), probe.mentions(word or "", sentences)
+    if name == "swap":
+        return result | {"sentences": swap_effects(probe, word or "", sentences, sites, top)}
+    edit: Edit = CloseGate()
+    with show_stages() as progress:
+        if slot is not None:
+            edit = Force(slot) if name == "force" else KnockOut(slot)
+        elif name == "freeze" and text:
+            edit = freeze(probe, probe.read(text, progress, "Averaging routes"))
+        elif name == "freeze":
+            edit = freeze(probe, [[*mention.tokens[: mention.place + 1], mention.token] for mention in mentions])
+        result["sentences"] = sentence_effects(probe, edit, word or "", sentences, sites, top)
+        if text:
+            result["text"] = text_effect(probe, edit, probe.read(text, progress, "Scoring text"), word, sites)
+    return result

@@ -1,0 +1,114 @@
+"""What finished and unfinished runs have written down."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_mome.architecture import shape_settings
+from megatron_mome.model.config import ModelConfig
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.manifest import Checkpoint
+from mome_checkpoints.run_folder import RunFolder, find_checkpoint
+from mome_launch.preflight import METRICS
+
+_METRICS = ("step", "loss", "tokens_per_s", "val_bpb", "val_tokens", "core")
+_BESIDE_THE_SHAPE = ("train.steps", "train.batch_rows", "train.freeze", "run.init_from", "data.corpus", "data.shards")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    checkpoint: Checkpoint
+    settings: dict[str, Any]
+    config: ModelConfig
+    metrics: dict[str, np.ndarray]  # a value for each step up to the checkpoint's; NaN where there is none
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.provenance.step
+
+    @property
+    def seed(self) -> int:
+        return self.settings["run.seed"]
+
+    @property
+    def step_tokens(self) -> int:
+        return self.settings["train.batch_rows"] * self.config.context
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        return experiment(self.settings, self.config)
+
+    def last(self, metric: str) -> float | None:
+        """At the checkpoint's own step, so that a figure belongs to the tokens that stand beside it."""
+        value = self.metrics[metric][-1]
+        return None if np.isnan(value) else float(value)
+
+
+def experiment(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """The settings that decide what a run learns, apart from its seed and data. A layout does not."""
+    learning = [key for key in settings if key.startswith("optim.") and key not in ("optim.adam", "optim.max_skips")]
+    if config.memory_kind == "none":
+        learning = [key for key in learning if not key.startswith("optim.table_")]
+    if config.experts:
+        learning.append("moe.balance_rate")
+    shape = {key: value for key, value in shape_settings(config).items() if key != "model.max_positions"}
+    return shape | {key: settings[key] for key in (*_BESIDE_THE_SHAPE, *learning)}
+
+
+def departures(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
+    return [f"{key} is {actual.get(key)}, not {value}" for key, value in expected.items() if actual.get(key) != value]
+
+
+def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
+    """Each name is a run, one of its checkpoints, or a folder of runs. One that is named twice counts once."""
+    found: dict[Path, RunRecord] = {}
+    for path in (run for name in names for run in _runs_in(Path(name).expanduser())):
+        checkpoint = find_checkpoint(path)
+        if checkpoint.folder.resolve() not in found:
+            metrics = _read_metrics(checkpoint.folder.resolve().parent.parent / METRICS, checkpoint.provenance.step)
+            config = ModelConfig(**checkpoint.provenance.model)
+            found[checkpoint.folder.resolve()] = RunRecord(
+                str(path), checkpoint, checkpoint.settings(), config, metrics
+            )
+    return list(found.values())
+
+
+def _runs_in(path: Path) -> list[Path]:
+    if RunFolder(path).steps() or not path.is_dir():
+        return [path]
+    return [child for child in sorted(path.iterdir()) if RunFolder(child).steps()] or [path]
+
+
+def _read_metrics(path: Path, step: int) -> dict[str, np.ndarray]:
+    """Later steps are left out, since a resumed run takes them again."""
+    if not path.is_file() or not step:
+        raise CheckpointError(f"{path} is missing or empty. Give a run that was trained, or use `mome eval`.")
+    table = np.full((step, len(_METRICS)), np.nan)
+    for values in _lines(path, step):
+        table[int(values[0]) - 1] = values
+    if missing := np.isnan(table[:, 0]).nonzero()[0].tolist():
+        raise CheckpointError(f"{path} lacks step {missing[0] + 1} of the checkpoint's {step}; restore the whole file.")
+    return dict(zip(_METRICS, table.T, strict=True))
+
+
+def _lines(path: Path, last_step: int) -> Iterator[np.ndarray]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                values = np.array([record.get(key) for key in _METRICS], dtype=float)
+                if not values[0] >= 1:
+                    raise ValueError("no step")
+            except (ValueError, TypeError, AttributeError) as error:
+                raise CheckpointError(f"Line {number} of {path} is not a step's record; remove it.") from error
+            if values[0] <= last_step:
+                yield values
+            if values[0] >= last_step:
+                return

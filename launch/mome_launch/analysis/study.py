@@ -1,0 +1,115 @@
+"""Plans and trains the runs of a study: four kinds of memory, each with several seeds."""
+
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_mome.architecture import model_config
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
+from megatron_mome.training.build import with_steps
+from mome_checkpoints.errors import CheckpointError
+from mome_data.cores import usable_cores
+from mome_launch.analysis.records import departures, experiment
+from mome_launch.preflight import find_start, preflight
+from mome_launch.recipe_files import load_recipe
+
+# The first is the baseline of the comparison.
+ARMS = {
+    "mome": {"memory.kind": "mome"},
+    "mome-token": {"memory.kind": "mome", "memory.router": "token"},
+    "none": {"memory.kind": "none"},
+    "value": {"memory.kind": "value"},
+}
+_SET_BY_THE_STUDY = {"memory.kind": "it trains four kinds", "run.dir": "use --out"}
+_POLL_SECONDS = 0.1
+
+
+class StudyRun(NamedTuple):
+    recipe: str
+    changes: dict[str, Any]
+    settings: Settings
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.run.dir)
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "train.log"
+
+
+def plan_study(recipe: str, changes: Mapping[str, Any], out: Path, seeds: int) -> list[StudyRun]:
+    """Seed by seed, so that a study that is cut short has whole sets of runs."""
+    for key, reason in _SET_BY_THE_STUDY.items():
+        if key in changes:
+            raise SettingsError(f"A study sets {key} itself ({reason}); leave it out.")
+    base = load_recipe(recipe, {**changes, "run.dir": str(out)})
+    if base.memory.router == "token":
+        raise SettingsError("memory.router=token is one arm of the study already; leave it out.")
+    # Value Embedding holds a vector for each value head.
+    equal_memory = {"memory.slots": base.model.kv_heads, "memory.rows": "identity"}
+    if unequal := departures(equal_memory | dict(changes), equal_memory):
+        raise SettingsError(f"MoME's table would not equal Value Embedding's: {unequal[0]}. Leave that setting out.")
+    runs = []
+    for seed in range(base.run.seed, base.run.seed + seeds):
+        for name, arm in ARMS.items():
+            own = equal_memory | dict(changes) | arm | {"run.seed": seed, "run.dir": str(out / f"{name}-seed{seed}")}
+            runs.append(StudyRun(recipe, own, load_recipe(recipe, own)))
+    return runs
+
+
+def is_finished(run: StudyRun) -> bool:
+    """Refuses a folder that holds a run with other settings, which would spoil the comparison."""
+    folder, dataset = preflight(run.settings, 1)
+    checkpoint = find_start(run.settings, folder, dataset).checkpoint
+    if not checkpoint:
+        return False
+    sizes = dataset.vocab_size, dataset.seq_len
+    settings = with_steps(run.settings, *sizes)
+    saved = experiment(checkpoint.settings(), ModelConfig(**checkpoint.provenance.model))
+    if changed := departures(saved, experiment(settings.flat(), model_config(settings, *sizes))):
+        raise SettingsError(f"In {run.folder}, {'; '.join(changed)}. Change that back, or name another --out.")
+    return checkpoint.provenance.step >= min(settings.train.steps, settings.run.stop_after or math.inf)
+
+
+def train_all(runs: Sequence[StudyRun], jobs: int, wants_stop: Callable[[], bool]) -> bool:
+    """`jobs` processes at a time. False if it was asked to stop; the runs have then saved."""
+    waiting, active = list(reversed(runs)), dict[subprocess.Popen[bytes], StudyRun]()
+    try:
+        while (waiting or active) and not wants_stop():
+            while waiting and len(active) < jobs:
+                run = waiting.pop()
+                active[_start(run, jobs)] = run
+                print(f"Training {len(runs) - len(waiting)} of {len(runs)}: {run.log}", file=sys.stderr, flush=True)
+            time.sleep(_POLL_SECONDS)
+            for process in [process for process in active if process.poll() is not None]:
+                run = active.pop(process)
+                if process.returncode and not wants_stop():
+                    raise CheckpointError(_failure(run, process.returncode))
+    finally:
+        for process in active:
+            process.terminate()
+        for process in active:
+            process.wait()
+    return not wants_stop()
+
+
+def _start(run: StudyRun, jobs: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-u", "-m", "mome_launch", "train", run.recipe]
+    command += [f"--{key}={value}" for key, value in run.changes.items()]
+    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // jobs))} | os.environ
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with run.log.open("ab") as log:
+        return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+
+def _failure(run: StudyRun, status: int) -> str:
+    ending = "".join(run.log.read_text("utf-8", errors="replace").strip().splitlines()[-1:])
+    return f"{run.folder} ended with status {status}; the same command resumes the study. {run.log} ends: {ending}"

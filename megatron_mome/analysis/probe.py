@@ -1,0 +1,84 @@
+"""A MoME model with its tokenizer: what every analysis runs text through."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from megatron_mome.analysis.routes import Routes, recording, routed_model
+from megatron_mome.analysis.words import Mention, find_mention
+from megatron_mome.evaluation.packing import Candidate, Row, batches, branched_row, stack
+from megatron_mome.evaluation.scorers import ModelScorer
+from megatron_mome.evaluation.text import TextRows
+from megatron_mome.model.branches import Branches
+from megatron_mome.model.loss import UNSCORED
+from megatron_mome.model.rows import token_rows
+from megatron_mome.parallel.world import World
+from megatron_mome.settings.fields import SettingsError
+from mome_data.tokenizer import Tokenizer
+
+# Token ids in rows that overlap by one, as `Probe.text` gives them.
+Text = Iterable[Sequence[int]]
+
+
+class Probe:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer) -> None:
+        self.model, self.tokenizer = routed_model(model), tokenizer
+        self.config, self.device = self.model.config, self.model.output_matrix.device
+        self.longest = max(self.config.context, self.config.max_positions)
+        self._batch_tokens = ModelScorer(self.model, World()).batch_tokens
+
+    def mentions(self, word: str, sentences: Sequence[str]) -> list[Mention]:
+        mentions = [find_mention(self.tokenizer, word, sentence) for sentence in sentences]
+        for number, mention in enumerate(mentions, 1):
+            if len(mention.tokens) > self.longest:
+                raise SettingsError(
+                    f"Sentence {number} has {len(mention.tokens):,} tokens, and this model reads at most "
+                    f"{self.longest:,}; shorten it."
+                )
+        return mentions
+
+    def routes(self, mentions: Sequence[Mention]) -> Routes:
+        """One token for each mention, on the host."""
+        rows = [self._row([*each.tokens[: each.place + 1], self.tokenizer.bos_id]) for each in mentions]
+        parts, order = [], []
+        for indices in batches(rows, self._batch_tokens):
+            batch = self._stack([rows[index] for index in indices])
+            length = batch.tokens.shape[1]
+            parts.append(self.record(batch)[[at * length + mentions[index].place for at, index in enumerate(indices)]])
+            order += indices
+        routes = Routes.joined(parts)[torch.tensor(order).argsort()]
+        return Routes(routes.router_logits.cpu(), routes.gate_logits.cpu(), routes.top_k)
+
+    def text(self, documents: Iterable[str]) -> Text:
+        return TextRows(
+            [documents] if isinstance(documents, str) else documents, self.tokenizer, self.config.context, 0
+        )
+
+    def batches(self, text: Text) -> Iterator[Branches]:
+        """Padding has a negative `branch`."""
+        rows, count = iter(text), 1
+        while some := list(islice(rows, count)):
+            yield self._stack([self._row(row) for row in some])
+            count = max(1, self._batch_tokens // max(map(len, some)))
+
+    @torch.no_grad()
+    def record(self, batch: Branches) -> Routes:
+        with recording(self.model) as passes:
+            self.model(batch.tokens)
+        return passes[0]
+
+    def table_rows(self, tokens: Tensor) -> Tensor:
+        return token_rows(tokens.to(self.device), self.config, None, self.model.groups)
+
+    def spell(self, tokens: Iterable[int]) -> list[str]:
+        return [self.tokenizer.decode([token]) or "<special>" for token in tokens]
+
+    def _row(self, tokens: Sequence[int]) -> Row:
+        return branched_row([Candidate(tokens, 1)])
+
+    def _stack(self, rows: Sequence[Row]) -> Branches:
+        batch = stack([row.fields for row in rows])
+        batch.targets.masked_fill_(batch.targets == self.tokenizer.bos_id, UNSCORED)
+        return batch.to(self.device)

@@ -1,0 +1,118 @@
+"""Records how a model's MoME layers route."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_mome.errors import DivergedError
+from megatron_mome.evaluation.usage import gate_strength, tapped
+from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.read import route
+from megatron_mome.model.transformer import Transformer
+from megatron_mome.settings.fields import SettingsError
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Of some tokens, at every site. A site is one value head of one memory layer."""
+
+    router_logits: Tensor  # [tokens, memory layers, heads, slots]
+    gate_logits: Tensor  # [tokens, memory layers, heads]
+    top_k: int
+
+    def __getitem__(self, tokens: Any) -> "Routes":
+        return Routes(self.router_logits[tokens], self.gate_logits[tokens], self.top_k)
+
+    @staticmethod
+    def joined(parts: Sequence["Routes"]) -> "Routes":
+        logits = torch.cat([part.router_logits for part in parts]), torch.cat([part.gate_logits for part in parts])
+        return Routes(*logits, parts[0].top_k)
+
+    @property
+    def slots(self) -> Tensor:
+        """[..., K]: those that are read, best first."""
+        return route(self.router_logits, self.top_k)[0]
+
+    @property
+    def weights(self) -> Tensor:
+        """[..., K]: of `slots`, before the gate."""
+        return route(self.router_logits, self.top_k)[1]
+
+    @property
+    def gates(self) -> Tensor:
+        return gate_strength(self.gate_logits)
+
+    @property
+    def preferences(self) -> Tensor:
+        """[..., M], float64: the router's scores of all slots, scaled to sum to 1."""
+        logits = self.router_logits.double()
+        return (logits if self.top_k == 1 else F.logsigmoid(logits)).softmax(-1)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Some heads of some layers, both counted from 0. None named is all."""
+
+    layers: Sequence[int] = ()
+    heads: Sequence[int] = ()
+
+    def mask(self, config: ModelConfig) -> Tensor:
+        """[memory layers, heads]."""
+        layers = _named("layer with MoME", self.layers, config.memory_layers)
+        return layers[:, None] & _named("value head", self.heads, range(config.kv_heads))
+
+
+EVERY_SITE = Sites()
+
+
+def require_router(config: ModelConfig) -> None:
+    if not config.slots:
+        raise SettingsError(
+            f"This model has no routes: its memory.kind is {config.memory_kind}. Use one trained with memory.kind=mome."
+        )
+
+
+def routed_model(model: nn.Module) -> Transformer:
+    """Our model, or the one inside an export that transformers has loaded, whose classes are copies of ours."""
+    inner: Any = getattr(model, "model", model)
+    if not hasattr(inner, "memories"):
+        raise SettingsError(f"A {type(model).__name__} has no MoME layers. Use a run with MoME, or its export.")
+    require_router(inner.config)
+    return inner
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[list[Routes]]:
+    """Each forward pass inside the block adds the routes of its batch x seq tokens to the list."""
+    transformer = routed_model(model)
+    memories = transformer.memories()
+    passes: list[Routes] = []
+    seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def note(layer: int, router_logits: Tensor, gate_logits: Tensor) -> None:
+        # Copies, since a view would keep the layer's whole QKV product alive.
+        seen[layer] = router_logits.detach().float().clone(), gate_logits.detach().float().clone()
+
+    def finish_pass(*_: Any) -> None:
+        routers, gates = (torch.stack(logits, 1) for logits in zip(*map(seen.pop, memories), strict=True))
+        if routers.isnan().any() or gates.isnan().any():
+            raise DivergedError("The model's routes are not finite, so its run diverged. Use an earlier checkpoint.")
+        passes.append(Routes(routers, gates, transformer.config.top_k))
+
+    with ExitStack() as stack:
+        stack.enter_context(transformer.register_forward_hook(finish_pass))
+        for layer, memory in memories.items():
+            stack.enter_context(tapped(memory, partial(note, layer)))
+        yield passes
+
+
+def _named(kind: str, named: Sequence[int], known: Sequence[int]) -> Tensor:
+    if unknown := [number for number in named if number not in known]:
+        raise SettingsError(f"This model has no {kind} numbered {unknown[0]}; use {', '.join(map(str, known))}.")
+    return torch.tensor([not named or number in named for number in known])

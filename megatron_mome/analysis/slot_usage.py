@@ -1,0 +1,141 @@
+"""How a text uses the slots, counted as it streams past."""
+
+import heapq
+from collections import defaultdict
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_mome.analysis.probe import Probe, Text
+from megatron_mome.analysis.routes import EVERY_SITE, Routes, Sites
+from megatron_mome.analysis.words import WordFinder
+from megatron_mome.evaluation.usage import effective_slots
+from megatron_mome.model.branches import Branches
+from mome_data.errors import DataError
+
+# A row that is read less often than this says nothing about which of its slots are dead.
+MIN_READS = 50
+_TOKENS_BEFORE, _TOKENS_AFTER = 14, 5
+
+
+def slot_usage(
+    probe: Probe,
+    text: Text,
+    word: str | None = None,
+    sites: Sites = EVERY_SITE,
+    contexts: int = 3,
+    min_reads: int = MIN_READS,
+) -> dict[str, Any]:
+    """By layer, over the heads of `sites`. With a word, also the `contexts` that most prefer each of its slots."""
+    config, chosen = probe.config, sites.mask(probe.config)
+    layers, heads = chosen.any(1).nonzero()[:, 0].tolist(), chosen.any(0).nonzero()[:, 0].tolist()
+    counts = {at: SlotCounts(config.table_shape[0], len(heads), config.slots, probe.device) for at in layers}
+    favourites = None if word is None else _Favourites(probe, word, contexts)
+    tokens = 0
+    for batch in probe.batches(text):
+        routes = probe.record(batch)[:, :, heads]
+        # As in training's records, only tokens whose successor is scored.
+        counted = (batch.targets >= 0).flatten()
+        rows, kept = probe.table_rows(batch.tokens).flatten()[counted], routes[counted]
+        for at, count in counts.items():
+            count.add(rows, kept[:, at])
+        tokens += len(rows)
+        if favourites:
+            favourites.add(batch, routes[:, layers])
+    if not tokens:
+        raise DataError("The source holds no text.")
+    numbers = [config.memory_layers[at] for at in layers]
+    return {
+        "tokens": tokens,
+        "slots": config.slots,
+        "top_k": config.top_k,
+        "heads": heads,
+        "min_reads": min_reads,
+        "layers": [{"layer": config.memory_layers[at]} | count.summary(min_reads) for at, count in counts.items()],
+        "word": favourites.summary(numbers) if favourites else None,
+    }
+
+
+class SlotCounts:
+    """Of one layer. Its size follows the table, not the text."""
+
+    def __init__(self, rows: int, heads: int, slots: int, device: torch.device) -> None:
+        self._picks = torch.zeros(rows, heads, slots, dtype=torch.int32, device=device)
+        self._reads = torch.zeros(rows, dtype=torch.int64, device=device)
+        self._gates = torch.zeros(heads, dtype=torch.float64, device=device)
+
+    def add(self, rows: Tensor, routes: Routes) -> None:
+        """`routes` are [tokens, heads]."""
+        picked = torch.zeros_like(routes.router_logits, dtype=torch.int32).scatter_(-1, routes.slots, 1)
+        self._picks.index_add_(0, rows, picked)
+        self._reads.index_add_(0, rows, torch.ones_like(rows))
+        self._gates += routes.gates.sum(0, dtype=torch.float64)
+
+    def summary(self, min_reads: int) -> dict[str, Any]:
+        reads, by_head = self._reads[self._reads > 0], self._picks[self._reads > 0]
+        by_row, row_shares = by_head.sum(1), reads / reads.sum()
+        by_slot, frequent = by_row.sum(0), by_row[reads >= min_reads]
+        gates = self._gates / reads.sum()
+        return {
+            "slot_shares": (by_slot / by_slot.sum()).tolist(),
+            "effective_slots": float(effective_slots(by_slot)),
+            "effective_slots_per_row": float(row_shares @ effective_slots(by_row)),
+            "effective_slots_per_row_and_head": float(row_shares @ effective_slots(by_head).mean(1)),
+            "frequent_rows": len(frequent),
+            "dead_slots": int((frequent == 0).sum()),
+            "gate": float(gates.mean()),
+            "head_gates": gates.tolist(),
+        }
+
+
+class _Favourites:
+    """For each layer and slot, the contexts of a word that prefer it most, on average over the heads."""
+
+    def __init__(self, probe: Probe, word: str, kept: int) -> None:
+        self._probe, self._finder, self._kept = probe, WordFinder(probe.tokenizer, word), kept
+        self._best: dict[tuple[int, int], list[tuple[float, str, str]]] = defaultdict(list)
+        self._picks, self._mentions = torch.zeros((), dtype=torch.float64), 0
+
+    def add(self, batch: Branches, routes: Routes) -> None:
+        found = self._finder(batch)
+        routes = routes[found.flatten()]
+        picked = torch.zeros_like(routes.router_logits).scatter_(-1, routes.slots, 1)
+        self._picks = self._picks + picked.sum((0, 2), dtype=torch.float64).cpu()
+        for (row, place), by_layer in zip(found.nonzero().tolist(), routes.preferences.mean(2).tolist(), strict=True):
+            self._mentions += 1
+            real = batch.branch[row] == 0
+            around = self._around([*batch.tokens[row][real].tolist(), int(batch.targets[row][real][-1])], place)
+            for layer, preferences in enumerate(by_layer):
+                for slot, preference in enumerate(preferences):
+                    best = self._best[layer, slot]
+                    (heapq.heappush if len(best) < self._kept else heapq.heappushpop)(best, (preference, *around))
+
+    def summary(self, layers: list[int]) -> dict[str, Any]:
+        if not self._mentions:
+            raise self._finder.absent()
+        shares = self._picks / self._picks.sum(-1, keepdim=True)
+        slots = [
+            {
+                "layer": layers[at],
+                "slot": slot,
+                "share": float(shares[at, slot]),
+                "contexts": [
+                    {"preference": preference, "before": before, "after": after}
+                    for preference, before, after in sorted(best, reverse=True)
+                ],
+            }
+            for (at, slot), best in self._best.items()
+        ]
+        tokens = self._probe.spell(self._finder.tokens)
+        return {"word": self._finder.word, "tokens": tokens, "mentions": self._mentions, "slots": slots}
+
+    def _around(self, tokens: list[int], place: int) -> tuple[str, str]:
+        """The text before and after the word, within its document."""
+        tokenizer, reach = self._probe.tokenizer, len(self._finder.tokens) + _TOKENS_BEFORE
+        before, after = (
+            list(takewhile(lambda token: token != tokenizer.bos_id, outwards))
+            for outwards in (tokens[place::-1][:reach], tokens[place + 1 :][:_TOKENS_AFTER])
+        )
+        return tokenizer.decode(before[::-1]).removesuffix(self._finder.word), tokenizer.decode(after)
