@@ -1,5 +1,6 @@
 """Runs side by side: those that differ only in their seed are one group."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -51,8 +52,8 @@ def difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[s
 
 
 def _identity(run: RunRecord) -> dict[str, Any]:
-    scoring = {key: run.settings[key] for key in ("eval.tokens", "eval.core_items")}
-    return run.experiment | scoring | {"data": run.checkpoint.provenance.data_fingerprint[:8]}
+    others = {key: run.settings[key] for key in ("memory.groups", "eval.tokens", "eval.core_items")}
+    return run.experiment | others | {"data": run.checkpoint.provenance.data_fingerprint[:8]}
 
 
 def _grouped(runs: Sequence[RunRecord]) -> list[list[RunRecord]]:
@@ -99,7 +100,7 @@ def _described(group: Sequence[RunRecord]) -> dict[str, Any]:
         "step": first.step,
         "steps": first.settings["train.steps"],
         "parameters": count_parameters(config),
-        "memory_parameters": len(config.table_layers) * int(np.prod(config.table_shape)),
+        "memory_parameters": len(config.table_layers) * math.prod(config.table_shape),
         "tokens": tokens,
         "flops": tokens * flops_per_token(config),
         "bpb": _spread([run.last("val_bpb") for run in group]),
@@ -137,7 +138,8 @@ def _curve(group: Sequence[RunRecord], metric: str) -> dict[str, list[float]]:
     """At the steps that all seeds have. Past 100 of them, a point is the mean of several."""
     values = np.array([run.metrics[metric] for run in group])
     known = (~np.isnan(values)).all(0).nonzero()[0]
-    spans = np.array_split(known, min(len(known), _CURVE_POINTS)) if len(known) else []
+    span_length = max(1, math.ceil(len(known) / _CURVE_POINTS))
+    spans = [known[start : start + span_length] for start in range(0, len(known), span_length)]
     by_seed = [values[:, span].mean(1) for span in spans]
     step_tokens, step_flops = group[0].step_tokens, group[0].step_tokens * flops_per_token(group[0].config)
     seconds = np.mean([np.nancumsum(step_tokens / _positive(run.metrics["tokens_per_s"])) for run in group], axis=0)

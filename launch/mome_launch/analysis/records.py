@@ -93,6 +93,7 @@ def _read_metrics(path: Path, step: int) -> dict[str, np.ndarray]:
         table[int(values[0]) - 1] = values
     if missing := np.isnan(table[:, 0]).nonzero()[0].tolist():
         raise CheckpointError(f"{path} lacks step {missing[0] + 1} of the checkpoint's {step}; restore the whole file.")
+    table[np.isinf(table)] = np.nan
     return dict(zip(_METRICS, table.T, strict=True))
 
 
