@@ -51,13 +51,18 @@ class RunRecord:
 
 def experiment(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
     """The settings that decide what a run learns, apart from its seed and data. A layout does not."""
-    learning = [key for key in settings if key.startswith("optim.") and key not in ("optim.adam", "optim.max_skips")]
-    if config.memory_kind == "none":
-        learning = [key for key in learning if not key.startswith("optim.table_")]
-    if config.experts:
-        learning.append("moe.balance_rate")
+    parts = {
+        "optim.": True,
+        "optim.table_": config.memory_kind != "none",
+        "moe.balance_": config.experts > 0,
+        **dict.fromkeys(["bank.", "optim.bank_"], settings.get("bank.mode", "none") != "none"),
+        **dict.fromkeys(["optim.adam", "optim.max_skips"], False),
+    }
+    used = tuple(prefix for prefix, counts in parts.items() if counts)
+    idle = tuple(prefix for prefix, counts in parts.items() if not counts)
+    learning = [key for key in settings if key.startswith(used) and not key.startswith(idle)]
     shape = {key: value for key, value in shape_settings(config).items() if key != "model.max_positions"}
-    return shape | {key: settings[key] for key in (*_BESIDE_THE_SHAPE, *learning)}
+    return {key: settings[key] for key in (*_BESIDE_THE_SHAPE, *learning)} | shape
 
 
 def departures(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
