@@ -116,3 +116,11 @@ def test_what_slurm_refuses_is_reported_and_leaves_nothing_behind(slurm, data, t
     assert done.returncode == 1
     assert "invalid partition" in done.stderr.lower()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_part_that_keeps_failing_is_retried_and_cancels_the_merge(slurm, tmp_path):
+    (tmp_path / "bad.jsonl").write_text("not JSON\n")
+    arguments = ["--parts", 1, "--cpus", 1, "--retries", 1, "prepare", "bad.jsonl", "--out", "set", "--json"]
+    jobs = json.loads(slurm.launch(*arguments, cwd=tmp_path).stdout)
+    assert slurm.wait_for_end(jobs["job"]) == "CANCELLED"
+    assert (tmp_path / f"slurm-{jobs['parts_job']}_0.out").read_text().count("error: bad.jsonl") == 2
