@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mome_data.prepare import prepare
+from mome_launch.bank_build import BankInputs, build_bank
 
 
 def pytest_addoption(parser):
@@ -48,3 +49,17 @@ def make_data(tmp_path_factory):
 def data(make_data):
     """So short that a run crosses the end of an epoch every few steps."""
     return make_data(2000)
+
+
+@pytest.fixture(scope="session")
+def few_facts(data):
+    """A bank with the tokenizer of `data`. Each subject has several facts, and some cues two values."""
+    rows = [
+        f"{subject},{relation},{value}"
+        for subject in ("if", "the", "a b")
+        for relation in ("is", "in")
+        for value in "xy"
+    ]
+    (data.parent / "facts.csv").write_text("\n".join(rows))
+    build_bank(BankInputs([data.parent / "facts.csv"], tokenizer=data, held_out=0), data.parent / "bank")
+    return data.parent / "bank"

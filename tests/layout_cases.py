@@ -18,6 +18,7 @@ from mome_data.tokenizer import Tokenizer
 from mome_launch.check import record_step
 from runs import LargestTensor, open_session
 
+BANK = {"bank__entries": 900, "bank__every": 1, "bank__layers": "0,2", "bank__questions": 0.4}
 MODELS = {
     "top2": {"optim__clip": 0.1},
     "top1": {"memory__top_k": 1, "model__kv_heads": 1},
@@ -37,6 +38,8 @@ MODELS = {
     "value": {"memory__kind": "value"},
     "bigram": {"memory__kind": "bigram", "memory__bigram_factor": 2},
     "ple": {"model__backbone": "llama", "memory__kind": "ple"},
+    "content": BANK | {"bank__mode": "content"},
+    "slot": BANK | {"bank__mode": "slot", "memory__kind": "none"},
     # The first stage has nothing to train.
     "frozen": {"model__backbone": "llama", "model__tied": True, "train__freeze": "backbone", "memory__layers": "3"},
 }
@@ -71,6 +74,9 @@ CASES = {
         "token zero3",
         "grouped zero2 slots",
         "frozen recompute",
+        "content pipeline2 *",
+        "content recompute",
+        "slot zero3",
     ],
     3: [
         "top2 plain *",
@@ -79,6 +85,7 @@ CASES = {
         "moe expert3 slots",
         "top2 pipeline3 uneven",
         "dense deepspeed",
+        "slot pipeline3 uneven",
         "all zero2",
         "all zero3 recompute *",
     ],

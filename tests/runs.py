@@ -34,6 +34,8 @@ needs_deepspeed = pytest.mark.skipif(
 def values_for(data, folder, **changes):
     """Settings by key. A double underscore in `changes` stands for the dot."""
     values = {"data.path": str(data), "run.dir": str(folder), "run.device": "cpu", "train.batch_rows": 11}
+    if "bank__questions" in changes:
+        values["bank.path"] = str(data.parent / "bank")  # see `few_facts`
     return values | {key.replace("__", "."): value for key, value in changes.items()}
 
 
@@ -71,9 +73,10 @@ def losses(folder):
 def stored_tensors(path):
     """Every tensor of a checkpoint, whole, read with stock safetensors."""
     checkpoint = find_checkpoint(Path(path))
-    tensors = {name: torch.full(shape, torch.nan) for name, shape in checkpoint.shapes.items()}
+    tensors = {}
     for file, entry in checkpoint.files.items():
         for name, rows in load_file(checkpoint.folder / file).items() if entry["rows"] else ():
+            tensors.setdefault(name, rows.new_full(checkpoint.shapes[name], 77))
             tensors[name][slice(*entry["rows"][name])] = rows
     return tensors
 

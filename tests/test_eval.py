@@ -20,7 +20,7 @@ from mome_launch.continuation import continue_text
 from mome_launch.models import load_any
 from mome_launch.scoring import TextChoice, score_model
 from runs import CPU, metrics, mome, train
-from variants import VARIANTS, random_model
+from variants import BANKS, VARIANTS, random_model
 
 SHAPE = {"vocab_size": 331, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 SHAPE |= {"max_position_embeddings": 48, "initializer_range": 0.3, "bos_token_id": 330, "eos_token_id": 330}
@@ -71,14 +71,14 @@ def one_at_a_time(task, index, tokenizer, logits_of, longest):
     return np.array(means)
 
 
-@pytest.mark.parametrize("name", ["experts_bigram_rows", "windows", "qwen3_mome", *FOREIGN])
+@pytest.mark.parametrize("name", ["experts_bigram_rows", "windows", "qwen3_mome", "content_bank", *FOREIGN])
 def test_batches_with_shared_prompts_score_as_single_passes_do(name, data):
     tokenizer = Tokenizer.load(data / "tokenizer.json")
     if name in FOREIGN:
         model = foreign(name)
         scorer, logits_of = TransformersScorer(model, World()), lambda tokens: model(tokens).logits
     else:
-        model = random_model(vocab_size=331, **VARIANTS[name])
+        model = random_model(vocab_size=331, **(VARIANTS | BANKS)[name])
         scorer, logits_of = ModelScorer(model, World()), lambda tokens: model.logits(model(tokens))
     scorer.batch_tokens, right = 300, {}
     for task in TASKS:

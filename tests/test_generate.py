@@ -14,7 +14,7 @@ from mome_data.dataset import Dataset
 from mome_data.tokenizer import Tokenizer
 from mome_launch.check import relative_error
 from runs import metrics, mome, open_session, train
-from variants import VARIANTS, random_model
+from variants import BANKS, VARIANTS, random_model
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def trained(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("prompt", [1, 90])
-@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("changes", (VARIANTS | BANKS).values(), ids=VARIANTS | BANKS)
 def test_cached_decoding_equals_a_full_pass_also_past_the_context(prompt, changes, monkeypatch):
     monkeypatch.setattr(decoder, "_PREFILL_TOKENS", 8)
     model, tokens = random_model(**changes), torch.randint(101, (110,), generator=torch.manual_seed(2))

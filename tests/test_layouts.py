@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from collectives import stuck_calls
 from core_bundle import TASKS
@@ -29,7 +30,7 @@ def over_cases(ending=""):
 
 
 @pytest.fixture(scope="module")
-def starts(data, tmp_path_factory):
+def starts(data, few_facts, tmp_path_factory):
     """Checkpoints from one process, placed so that the next step crosses the end of an epoch."""
     folder = tmp_path_factory.mktemp("starts")
     epoch = len(open_session(data, folder).dataset.train)
@@ -93,7 +94,8 @@ def test_resuming_restores_the_bits_and_samples(results, alone, ranks, case):
     session = alone(case, got[0]["start"])
     assert_same_bits(stored_tensors(got[0]["step"].before.folder), state_of(session))
     expected = session.samples(session.trainer.batcher.samples(session.trainer.steps_done))
-    assert np.array_equal(np.concatenate([rank["samples"] for rank in got if rank["stage"] == 0]), expected)
+    samples = [rank["samples"] for rank in got if rank["stage"] == 0]
+    np.testing.assert_equal(tree_map(lambda *parts: np.concatenate(parts), *samples), expected)
 
 
 @over_cases()

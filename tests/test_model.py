@@ -11,7 +11,7 @@ from megatron_mome.model.rows import identity_rows, token_rows
 from mome_launch.check import relative_error
 from mome_launch.recipe_files import load_recipe
 from runs import open_session
-from variants import EVERYTHING, VARIANTS, random_model
+from variants import BANKS, EVERYTHING, VARIANTS, random_model
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_bigram_rows_are_the_papers():
     assert token_rows(torch.tensor([32759, 449, 261, 44]), config).tolist() == [196607, 73602, 54360, 142213]
 
 
-@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("changes", (VARIANTS | BANKS).values(), ids=VARIANTS | BANKS)
 def test_no_position_sees_a_later_token(changes):
     model, tokens = random_model(**changes), torch.randint(100, (1, 30), generator=torch.manual_seed(1))
     changed = tokens.clone()

@@ -29,6 +29,8 @@ def test_rates_scale_with_width_batch_and_depth():
             "table": 0.2 * wide,
             "router_bias": 0.02 * wide,
         }
+        | dict.fromkeys(["entry_embedding", "tag_embedding", "half_keys"], 0.01 * wide)
+        | dict.fromkeys(["null_score", "copy_bias"], 0.02 * wide)
         | {"residual_scale": 0.01, "skip_scale": 1.0, "memory_scale": 1.0, "gain": 0.02 * wide}
     )
     assert schedule.muon(0) == pytest.approx({"lr": 0.04, "momentum": 0.85, "decay": 0.05})

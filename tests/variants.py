@@ -1,5 +1,7 @@
 """Small models with random weights, which between them have every backbone and kind of memory."""
 
+import torch
+
 import reference
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.ops import PLAIN_OPS
@@ -26,10 +28,29 @@ VARIANTS = {
     "qwen3_mome": QWEN3,
     "qwen3_experts": QWEN3 | {"slots": 0, "experts": 3, "expert_width": 16},
 }
+_BANK = {"bank_entries": 144, "bank_length": 12, "bank_at": (0,)}
+# The reference model has no bank.
+BANKS = {"content_bank": _BANK | {"bank": "content"}, "slot_bank": _BANK | LLAMA | {"bank": "slot", "slots": 0}}
+
+
+def random_entries(count, length, generator, only_facts=False):
+    """Facts, spans of text and empty entries. Their few tokens are often all in a context."""
+    lengths = torch.randint(1, 3, (count, 3), generator=generator)
+    if not only_facts:
+        lengths *= torch.tensor([[1, 1, 1], [2, 0, 1], [0, 0, 0]])[torch.randint(3, (count,), generator=generator)]
+    used = torch.arange(length) - lengths.sum(1, keepdim=True)
+    ids = torch.where(used == 0, 100, torch.randint(12, (count, length), generator=generator) * (used < 0))
+    return torch.cat([ids * (lengths[:, :1] > 0), lengths], 1).int()
 
 
 def random_model(ops=PLAIN_OPS, **changes):
     shape = {"vocab_size": 101, "context": 40, "layers": 3, "width": 48, "head_dim": 12, "kv_heads": 4, "slots": 5}
     model = Transformer(ModelConfig(**shape | changes), ops)
     model.add_tables()
-    return reference.randomise(model)
+    reference.randomise(model)
+    if model.bank is not None:
+        model.bank.entries[:-1] = random_entries(model.bank.capacity, 12, torch.manual_seed(0))
+        model.bank.entries[-1] = torch.tensor([5, 100, *[0] * 10, 0, 0, 1])
+        for read in model.reads() if model.config.bank == "content" else ():
+            read.by_content.null_score.data.fill_(0.3)
+    return model

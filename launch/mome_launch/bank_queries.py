@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megatron_mome.backend import Backend
-from megatron_mome.bank.answering import Question, answer_all, recording_reads
+from megatron_mome.bank.answering import Answer, Question, answer_all, recording_reads
 from megatron_mome.bank.entries import Entry, encode_field
 from megatron_mome.bank.questions import Wordings
 from megatron_mome.generation.generate import generate
@@ -24,7 +24,7 @@ def ask_model(name: str, backend: Backend, subject: str, relation: str) -> dict[
     assert bank is not None
     cue = Entry(encode_field(subject, tokenizer), encode_field(relation, tokenizer), ())
     question = Question([tokenizer.bos_id, *Wordings(tokenizer).plain["object"].prompt(cue)])
-    answers = []
+    answers: list[Answer] = []
     while len(answers) < _MOST_ANSWERS:
         (answer,) = answer_all(model.module, [question], model.stop_ids, stored.editor.length)
         read = answer.reads[max(answer.reads)]

@@ -162,7 +162,7 @@ class BankKeeper:
             entries.new_tensor([each.row for each in proposals]),
             torch.tensor([each.chosen for each in proposals]),
         )
-        cues, places = index.describe(rows).hashes[:, 1], chosen % len(self.remembered)
+        cues, places = index.describe(rows).cues, chosen % len(self.remembered)
         wanted = F.normalize(self.mean_queries[places], dim=1)
         gains = ((keys_of(rows) - keys_of(entries[chosen])) * wanted).sum(1)
         subjects, relations, _ = entries[:-1, -FIELDS:].cpu().unbind(1)
@@ -173,7 +173,7 @@ class BankKeeper:
         # Empty entries first, then the least used.
         cheapest = torch.where(subjects > 0, self.usage, -1).masked_fill(~updatable, torch.inf).sort(stable=True)
         free = iter(cheapest.indices[:most][cheapest.values[:most].isfinite()].tolist())
-        present = set(cues[torch.isin(cues, index.described.hashes[:, 1])].tolist())
+        present = set(cues[torch.isin(cues, index.described.cues)].tolist())
         writes: dict[int, Proposal] = {}
         for proposal, cue, in_place in zip(proposals, cues.tolist(), replaces.tolist(), strict=True):
             if cue in present or len(writes) == most:

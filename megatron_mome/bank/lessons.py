@@ -15,7 +15,7 @@ from megatron_mome.model.loss import UNSCORED
 from megatron_mome.settings.bank import BankSettings
 from megatron_mome.settings.fields import SettingsError
 
-_PLAIN_SHARE, _RENAMED_SHARE, _JUMBLED_SHARE = 0.25, 0.2, 0.1
+_PLAIN_SHARE, _RENAMED_SHARE, _REORDERED_SHARE = 0.25, 0.2, 0.3
 
 
 class GuidedRows(NamedTuple):
@@ -56,8 +56,9 @@ class Lessons:
         pick = random.Random(f"{self.seed} {draw.randrange(settings.samples)}") if settings.samples else draw
         entry, task = pick.choice(self.entries), pick.choice(settings.task_list)
         given = wordings.given(entry.relation) if task == "object" else []
+        reorder = not settings.sentences and draw.random() < _REORDERED_SHARE
         plain = not given or pick.random() < _PLAIN_SHARE
-        wording = wordings.plain[task] if plain else pick.choice(given).jumbled(draw, self._vocabulary, _JUMBLED_SHARE)
+        wording = wordings.plain[task] if plain else pick.choice(given).jumbled(draw, self._vocabulary, reorder)
         # A model without a content search could not know what was changed.
         sees_entry = settings.mode in ("content", "prompt")
         hidden = sees_entry and draw.random() < settings.hide

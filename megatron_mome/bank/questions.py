@@ -12,6 +12,7 @@ from mome_data.tokenizer import Tokenizer
 
 # Every model that is trained on facts knows these.
 PLAIN = {"object": "[X] | [R] =", "relation": "[X] | ? | [Y] =", "verification": "[X] | [R] | [Y] ?"}
+_NOISE, _REORDERED_NOISE = 0.1, 0.3
 _PLACES = {"[X]": 0, "[R]": 1, "[Y]": 2}
 
 
@@ -22,15 +23,27 @@ class Wording(NamedTuple):
     def prompt(self, entry: Entry) -> list[int]:
         return [token for part in self.parts for token in (entry[part] if isinstance(part, int) else part)]
 
-    def jumbled(self, draw: random.Random, vocabulary: Sequence[int], share: float) -> "Wording":
-        """With a share of its own tokens replaced, but never the last, which calls for the answer."""
+    def jumbled(self, draw: random.Random, vocabulary: Sequence[int], reorder: bool) -> "Wording":
+        """With some of its own tokens dropped or replaced, so that a model copes with wordings that it never saw.
+
+        The last token stays, since it calls for the answer. `reorder` also shuffles the parts, with noise between them.
+        """
+
+        def noise(most: int) -> Ids:
+            return tuple(draw.choices(vocabulary, k=draw.randint(0, most)))
 
         def jumble(ids: Ids) -> Ids:
-            return tuple(draw.choice(vocabulary) if draw.random() < share else token for token in ids)
+            share = _REORDERED_NOISE if reorder else _NOISE
+            return tuple(new for token in ids for new in (noise(2) if draw.random() < share else (token,)))
 
         *parts, last = self.parts
-        last = last if isinstance(last, int) else (*jumble(last[:-1]), last[-1])
-        return self._replace(parts=(*(part if isinstance(part, int) else jumble(part) for part in parts), last))
+        ending = last if isinstance(last, int) else last[-1:]
+        parts += [] if isinstance(last, int) else [last[:-1]]
+        parts = [part if isinstance(part, int) else jumble(part) for part in parts]
+        if reorder:
+            parts += [noise(3), noise(3)]
+            draw.shuffle(parts)
+        return self._replace(parts=(*parts, ending))
 
 
 class Wordings:

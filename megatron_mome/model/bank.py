@@ -24,8 +24,13 @@ class Described(NamedTuple):
     """What scoring needs of entries."""
 
     keys: Tensor  # int8 [n, 2, KEY_WIDTH]: the summed codes of the subject and of the relation
-    hashes: Tensor  # [n, 3]: of the subject, of the subject with the relation (the cue), and of the value
+    hashes: Tensor  # [n, 3]: of each field
     lengths: Tensor  # [n, 3]
+
+    @property
+    def cues(self) -> Tensor:
+        """The hashes of subject and relation together."""
+        return scrambled(self.hashes[:, 0]) + self.hashes[:, 1]
 
     def take(self, places: Tensor) -> "Described":
         return Described(*(part.index_select(0, places) for part in self))
@@ -101,8 +106,7 @@ class Index:
             F.embedding_bag(ids, self.codes, mode="sum", per_sample_weights=(fields == field).float())
             for field in (0, 1)
         ]
-        subject, relation, value = span_hashes(running_hashes(ids), lengths.cumsum(1) - lengths, lengths).unbind(1)
-        hashes = torch.stack([subject, scrambled(subject) + relation, value], 1)
+        hashes = span_hashes(running_hashes(ids), lengths.cumsum(1) - lengths, lengths)
         return Described(torch.stack(sums, 1).to(torch.int8), hashes, lengths.to(torch.uint8))
 
     def refile(self, ids: Tensor, entries: Tensor) -> None:

@@ -39,7 +39,7 @@ class Choice(NamedTuple):
     entries: Tensor  # [positions, length + 3]
     query: Tensor  # [positions, KEY_WIDTH]
     # Zero, with the gradient that the mean of the candidates' embeddings would have: the straight-through estimate.
-    soft: Tensor | float
+    soft: Tensor
     losses: Tensor  # [positions]
 
 
@@ -82,7 +82,7 @@ class SlotChoice(nn.Module):
         query = F.normalize(query, dim=1)
         best, shares = draw((F.normalize(keys, dim=2) @ query[..., None])[..., 0], guide, rules)
         chosen = ids.gather(1, best[:, None])[:, 0]
-        soft, losses = 0.0, shares.new_zeros(len(shares))
+        soft, losses = shares.new_zeros(()), shares.new_zeros(len(shares))
         if torch.is_grad_enabled():
             means = pooled(bank.entries[ids.flatten()], embedding).unflatten(0, ids.shape)
             soft = ((shares - shares.detach())[:, None] @ means)[:, 0]
@@ -99,16 +99,18 @@ class SlotChoice(nn.Module):
 
 class Query(NamedTuple):
     halves: Tensor  # [positions, 2, KEY_WIDTH]: unit vectors for the subject and the relation
-    by_value: Tensor  # [positions]: how far a fact is known by its value, and not by its relation
+    # [positions, 3]: how far it counts that the context spells a field out. A spelt value takes the relation's place.
+    trust: Tensor
     window: Window
 
     def score(self, rows: Tensor, found: Described) -> Tensor:
         """At most 1, for each pair of a position and an entry. A span of text has only its subject to go by."""
         cosines = (self.halves.index_select(0, rows) * F.normalize(found.keys.float(), dim=2)).sum(2)
-        facts, named = found.lengths[:, 1] > 0, torch.zeros_like(cosines[:, 0])
-        named[facts] = self.window.holds(rows[facts], found.hashes[facts, 2], found.lengths[facts, 2]).float()
-        others = torch.lerp(cosines[:, 1], named, self.by_value.index_select(0, rows))
-        return torch.where(facts, (cosines[:, 0] + others) / 2, cosines[:, 0])
+        facts, named = found.lengths[:, 1] > 0, cosines.new_zeros(len(rows), FIELDS)
+        named[facts] = self.window.holds(rows[facts], found.hashes[facts], found.lengths[facts]).float()
+        trust = self.trust.index_select(0, rows)
+        subject, relation = (cosines + (1 - cosines) * (trust * named)[:, :2]).unbind(1)
+        return torch.where(facts, (subject + torch.lerp(relation, named[:, 2], trust[:, 2])) / 2, subject)
 
 
 class ContentChoice(nn.Module):
@@ -122,7 +124,7 @@ class ContentChoice(nn.Module):
         self.probes = config.bank_probes
         self.gate_query = weight(2 * GATE_WIDTH, config.width)
         self.gate_key = weight(GATE_WIDTH + 2, config.width)
-        self.relation_query = weight(KEY_WIDTH + 1, config.width)
+        self.relation_query = weight(KEY_WIDTH + FIELDS, config.width)
         self.null_score = weight(1)
 
     def marks(self, state: Tensor) -> Tensor:
@@ -164,7 +166,7 @@ class ContentChoice(nn.Module):
         pair[rows, columns] = torch.arange(len(ids), device=ids.device)
         ids, entries = F.pad(ids, (0, 1), value=NULL), torch.cat([entries, bank.entries[-1:]])
         chosen = pair.gather(1, best[:, None])[:, 0]
-        soft, losses = 0.0, shares.new_zeros(len(shares))
+        soft, losses = shares.new_zeros(()), shares.new_zeros(len(shares))
         if torch.is_grad_enabled():
             means = pooled(entries, embedding.detach())
             soft = F.embedding_bag(pair, means, mode="sum", per_sample_weights=shares - shares.detach())
@@ -180,9 +182,9 @@ class ContentChoice(nn.Module):
         tokens = window.tokens.clamp(min=0).repeat_interleave(2, 0)
         sums = F.embedding_bag(tokens, codes, mode="sum", per_sample_weights=gates.flatten(0, 1))
         # A wording need not hold the relation's own tokens, so the model may also state its key outright.
-        stated, by_value = F.linear(state, self.relation_query).float().split([KEY_WIDTH, 1], 1)
+        stated, trust = F.linear(state, self.relation_query).float().split([KEY_WIDTH, FIELDS], 1)
         halves = sums.unflatten(0, (len(state), 2)) + F.pad(stated[:, None], (0, 0, 1, 0))
-        return Query(F.normalize(halves, dim=2, eps=1e-3), by_value[:, 0].sigmoid(), window), gates[:, 0]
+        return Query(F.normalize(halves, dim=2, eps=1e-3), trust.sigmoid(), window), gates[:, 0]
 
     def _candidates(self, query: Query, gates: Tensor, bank: Bank, guide: Guide | None) -> tuple[Tensor, Tensor]:
         """Up to CANDIDATES pairs of position and id for each position: best first, and the lowest id among equals."""
@@ -197,8 +199,8 @@ class ContentChoice(nn.Module):
             rows, ids = index.filed_under(torch.cat(addresses, 1))
         if guide is not None:
             cues = index.described.hashes.new_zeros(len(gates))
-            cues[guide.action > 0] = index.describe(guide.entry[guide.action > 0]).hashes[:, 1]
-            allowed = index.described.hashes[ids, 1] != cues[rows]
+            cues[guide.action > 0] = index.describe(guide.entry[guide.action > 0]).cues
+            allowed = index.described.take(ids).cues != cues[rows]
             if bank.origins is not None:
                 allowed &= ~cut_nearby(bank.origins[ids], guide.origin[rows])
             rows, ids = rows[allowed], ids[allowed]
@@ -232,11 +234,11 @@ def _ranks(ascending: Tensor) -> Tensor:
 
 
 def _scan(query: Query, described: Described) -> tuple[Tensor, Tensor]:
-    """Every entry that is as near as the 4 * CANDIDATES-th, leaving values aside: the index's reference."""
+    """Every entry that is as near as the 4 * CANDIDATES-th, by cosines alone: the index's reference."""
     live = described.lengths[:, 0].nonzero().flatten()
     keys = F.normalize(described.keys[live].float(), dim=2)
     keys[described.lengths[live, 1] == 0] *= 2
-    weights = torch.stack([torch.ones_like(query.by_value), 1 - query.by_value], 1)
+    weights = torch.stack([torch.ones_like(query.trust[:, 2]), 1 - query.trust[:, 2]], 1)
     queries, step = (query.halves * weights[..., None]).flatten(1), max(1, _SCANNED_AT_ONCE // max(1, len(live)))
     pairs = [live.new_empty(0, 2)]
     for start in range(0, len(queries) if len(live) else 0, step):

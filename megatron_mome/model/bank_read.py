@@ -91,7 +91,7 @@ class BankRead(nn.Module):
         if rules.loss_scale and choice.losses.requires_grad:
             counted = choice.losses if guide is None else choice.losses * guide.wanted
             x = _WithLoss.apply(x, counted.sum() * rules.loss_scale)
-        if self.copy_gate is None:
+        if self.copy_gate is None or self.copy_bias is None:
             return x, None
         odds = F.linear(fused, self.copy_gate).float() + self.copy_bias
         copies = torch.cat([odds, attention, choice.entries[:, :-FIELDS].float()], 1)
@@ -119,8 +119,8 @@ class BankRead(nn.Module):
         recent = F.pad(window.tokens, (_LONGEST_RUN, 0), value=-1)[:, None, -_LONGEST_RUN:]
         before = F.pad(ids, (_LONGEST_RUN, 0), value=-2).unfold(1, _LONGEST_RUN, 1)[:, :-1]
         runs = (before == recent).flip(2).cumprod(2).sum(2)
-        value = bank.index.describe(choice.entries).hashes[:, 2]
-        named = window.holds(torch.arange(len(ids), device=ids.device), value, lengths[:, 2])
+        value = bank.index.describe(choice.entries).hashes[:, 2:]
+        named = window.holds(torch.arange(len(ids), device=ids.device), value, lengths[:, 2:])[:, 0]
         status = torch.where(choice.ids == NULL, 2, named.long())[:, None].expand_as(runs)
         first = (FIELDS + 1) * self.length
         tags = [
@@ -148,7 +148,7 @@ def _start_of_prompt(window: Window, length: int) -> Choice:
     ids = F.pad(window.tokens, (0, length)).gather(1, places)
     entries = torch.cat([ids, F.pad(count.clamp(max=length - 1), (FIELDS - 1, 0))], 1).int()
     nothing = count.new_zeros(len(count), dtype=torch.float32)
-    return Choice(torch.full_like(count[:, 0], GUIDED), entries, nothing, 0.0, nothing)
+    return Choice(torch.full_like(count[:, 0], GUIDED), entries, nothing, nothing[:, None], nothing)
 
 
 def with_copies(logits: Tensor, copies: Tensor) -> Tensor:

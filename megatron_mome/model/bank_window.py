@@ -31,9 +31,11 @@ class Window(NamedTuple):
         return span_hashes(self.running, best // longest, best % longest + 1) * nearest.isfinite()
 
     def holds(self, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
-        """Whether each of `rows` has a span of that hash and length."""
-        starts = torch.arange(self.tokens.shape[1], device=rows.device)[None]
-        return (span_hashes(self.running[rows], starts, lengths[:, None].long()) == hashes[:, None]).any(1)
+        """For hashes and lengths [n, fields]: whether each of `rows` [n] has such a span."""
+        starts = torch.arange(self.tokens.shape[1], device=rows.device)
+        shape = *hashes.shape, len(starts)
+        spans = starts.repeat(shape[1])[None], lengths.long().repeat_interleave(len(starts), 1)
+        return (span_hashes(self.running[rows], *spans).view(shape) == hashes[..., None]).any(2)
 
 
 def window_of(tokens: Tensor, seq: int, at: Tensor, gaps: Tensor | None, start_id: Tensor) -> Window:

@@ -32,7 +32,7 @@ from .rows import NO_TOKEN
 from .transformer import Transformer
 
 # transformers renamed it within release 5.
-_CACHE_NAME: Any = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
+_CACHE_NAME = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
 
 
 class MomeConfig(PretrainedConfig):
@@ -99,7 +99,8 @@ class MomeForCausalLM(PreTrainedModel, GenerationMixin):
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.model.logits(hidden[:, kept])
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE_NAME: cache})
+        outputs: dict[str, Any] = {"loss": loss, "logits": logits, _CACHE_NAME: cache}
+        return CausalLMOutputWithPast(**outputs)
 
     def _history(self, tokens: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
         """All tokens so far, with NO_TOKEN for padding.

@@ -54,7 +54,7 @@ class Batcher:
         targets = self._cut(rows.targets, UNSCORED)
         batch = self._batch(self._cut(rows.inputs, 0), targets, None)
         guides = Guide(*map(self.backend.upload, (targets >= 0, *(self._cut(part, 0) for part in rows[2:]))))
-        return replace(batch, guides=guides, few_targets=2 * np.count_nonzero(targets >= 0) < targets.size)
+        return replace(batch, guides=guides, few_targets=2 * int(np.count_nonzero(targets >= 0)) < targets.size)
 
     def _cut(self, rows: np.ndarray, filler: int) -> np.ndarray:
         """[n, ...] to [micro-batches, rows, ...]."""

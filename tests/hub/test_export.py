@@ -19,21 +19,22 @@ from mome_checkpoints.open_model import open_model
 from mome_data.tokenizer import Tokenizer
 from mome_launch.check import relative_error
 from runs import CPU, ENV, LargestTensor, assert_same_bits, mome, stored_tensors, train
-from variants import VARIANTS
+from variants import BANKS, VARIANTS
 
 TEXT = "café <|bos|> 12345\r\n  x"
 # `.ci/run` puts transformers 4.57 here.
 OLD_RELEASE = Path(sys.prefix, "transformers4")
 TOKENS = torch.randint(330, (2, 46), generator=torch.manual_seed(1))
+TOKENS[:, 20:] %= 12  # the tokens of the banks' entries
 
 
 @pytest.fixture(scope="module")
 def exports(data, tmp_path_factory):
     """By variant: the source and its export, in several files."""
     folder = tmp_path_factory.mktemp("exports")
-    sources = {name: random_source(data, **changes) for name, changes in VARIANTS.items()}
+    sources = {name: random_source(data, **changes) for name, changes in (VARIANTS | BANKS).items()}
     for name, source in sources.items():
-        export_model(source, folder / name, torch.float32, 100_000)
+        export_model(source, folder / name, torch.float32, 100_000, with_text=True)
     return {name: (source, folder / name) for name, source in sources.items()}
 
 
@@ -66,7 +67,7 @@ def checked_alone(request, exports, trained, tmp_path_factory):
     return results | {"card": done.stdout}
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "trained"])
+@pytest.mark.parametrize("name", [*VARIANTS, *BANKS, "trained"])
 def test_transformers_alone_gives_our_logits_in_every_way_of_decoding(checked_alone, name):
     errors = dict(checked_alone[name])
     stock = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -80,7 +81,7 @@ def test_the_tokenizer_and_the_cards_snippet_work_alone(checked_alone, data):
     assert checked_alone["card"].startswith("The")
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", VARIANTS | BANKS)
 def test_an_export_imports_to_the_same_model_and_runs_none_of_its_code(exports, name, tmp_path):
     source, export = exports[name]
     hostile = tmp_path / "hostile"
@@ -135,7 +136,7 @@ def test_an_export_works_in_a_pipeline_and_in_bf16(exports):
     assert 1e-4 < relative_error(halved(TOKENS).logits, source.model.logits(source.model(TOKENS))) < 0.1
 
 
-@pytest.mark.parametrize("name", ["grouped", "experts_bigram_rows"])
+@pytest.mark.parametrize("name", ["grouped", "experts_bigram_rows", "content_bank"])
 def test_transformers_trainer_tunes_an_export_and_we_read_the_result(exports, name, tmp_path):
     source, export = exports[name]
     model = transformers.AutoModelForCausalLM.from_pretrained(export, trust_remote_code=True)
