@@ -6,7 +6,7 @@ INSTALLED = $(if $(VENV),$(VENV)/.installed)
 # Passed to each benchmark, such as BENCH="--data data/mine".
 BENCH ?=
 
-.PHONY: demo test lint gpu install
+.PHONY: demo test lint gpu targets install
 
 demo: install
 	$(RUN) mome_launch train demo
@@ -24,9 +24,22 @@ lint: install
 gpu: install
 	$(RUN) pytest -q -n auto --maxprocesses 12 --maxschedchunk 1 --require-gpu -k "not spills" \
 		tests/gpu tests/kernels tests/test_layer.py
-	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 d12_mome_c1_m12 $(BENCH)
+	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 d12_mome_c1_m12 --no-hidden $(BENCH)
 	$(RUN) mome_launch bench kernel $(BENCH)
 	$(RUN) mome_launch bench decode $(BENCH)
+
+# The other GPU rows of docs/performance.md.
+targets: install
+	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 $(BENCH)
+	$(RUN) mome_launch bench train d24_mome_100b --no-hidden $(BENCH)
+	$(RUN) mome_launch bench train d24_moe_mome_100b --no-hidden $(BENCH)
+	$(RUN) mome_launch bench score d24_vembedding d24_mome --train.batch_rows 32 $(BENCH)
+	$(RUN) mome_launch bench decode 350m_base 350m_mome_a2_5 --memory.layers 1,15 $(BENCH)
+	$(RUN) mome_launch bench decode 0p6b_base 0p6b_mome_a2_8 --memory.layers 1,15 $(BENCH)
+	$(RUN) mome_launch bench decode 4b_base 4b_mome_a2_8 --memory.layers 1,15 $(BENCH)
+	$(RUN) mome_launch bench decode 8b_base 8b_mome_a2_8 --memory.layers 1,15,29 $(BENCH)
+	$(RUN) mome_launch bench decode 0p6b_base 0p6b_mome_a2_8 $(BENCH)
+	$(RUN) mome_launch bench decode 4b_base 4b_mome_a2_8 $(BENCH)
 
 install: $(INSTALLED)
 

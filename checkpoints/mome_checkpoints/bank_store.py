@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save
 
 from megatron_mome.bank.editor import BankEditor, Change
 from megatron_mome.bank.entries import Entry
-from megatron_mome.bank.keeper import ENTRIES, ORIGINS, SOURCES, packed_sources
+from megatron_mome.bank.keeper import ENTRIES, ORIGINS, SOURCES, packed_sources, unpacked_sources
 from megatron_mome.model.bank import Bank
 from megatron_mome.parallel.shard import Shard
 from mome_checkpoints.errors import CheckpointError
@@ -40,7 +40,7 @@ class StoredBank:
         self.editor = BankEditor(bank, source.tokenizer())
         # An export has neither: a source may be a path or an address.
         self._notes = read_whole(source.checkpoint, [SOURCES, ORIGINS]) if isinstance(source, CheckpointSource) else {}
-        self.sources: dict[str, str] = json.loads(self._notes[SOURCES].numpy().tobytes()) if self._notes else {}
+        self.sources = unpacked_sources(self._notes[SOURCES]) if self._notes else {}
 
     def described(self, entry_id: int, entry: Entry) -> dict[str, Any]:
         return {"id": entry_id, **entry.text(self.editor.tokenizer)._asdict(), "source": self._source_of(entry_id)}

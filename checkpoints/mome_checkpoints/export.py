@@ -37,11 +37,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 name = "."  # this folder, or its name on the Hub
 tokenizer = AutoTokenizer.from_pretrained(name{trust})
 model = AutoModelForCausalLM.from_pretrained(name, dtype="auto"{trust})
-tokens = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20)
+tokens = model.generate(**tokenizer("{prompt}", return_tensors="pt"), max_new_tokens=20)
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))
 ```
 
 It needs torch 2.11 and transformers 4.57, or later.
+{remarks}"""
+_ON_THE_BANK = """
+It reads a bank of facts, which knows a name by the tokens that it has after a space. So begin a prompt with a space.
 """
 
 
@@ -61,6 +64,8 @@ def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes
             description=describe(config),
             context=config.max_positions or config.context,
             dtype=type_name,
+            prompt=" SUBJECT | RELATION =" if config.bank else "The",
+            remarks=_ON_THE_BANK if config.bank else "",
             trust="" if is_stock(config) else ", trust_remote_code=True",
         )
         (folder / "README.md").write_text(card, encoding="utf-8")

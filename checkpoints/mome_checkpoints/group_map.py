@@ -23,7 +23,7 @@ def write_groups(path: Path, groups: Sequence[Sequence[int]], tokenizer: Tokeniz
         "tokenizer": {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id},
         "metadata": {"vocabulary": vocabulary_fingerprint(tokenizer)},
         "slots": [
-            {"slot_id": row, "token_ids": tokens, "token_texts": [_text(tokenizer, token) for token in tokens]}
+            {"slot_id": row, "token_ids": tokens, "token_texts": [tokenizer.decode([token]) for token in tokens]}
             for row, tokens in enumerate(groups)
         ],
     }
@@ -45,7 +45,8 @@ def read_groups(path: Path, vocab_size: int, group_size: int, tokenizer: Tokeniz
     if made_for not in (None, vocabulary_fingerprint(tokenizer)):
         raise CheckpointError(f"{path} was made for another tokenizer. Make a map with `mome groups` for this one.")
     if not np.array_equal(np.sort(tokens), np.arange(vocab_size)):
-        raise CheckpointError(f"{path} does not hold each of the model's {vocab_size:,} tokens exactly once.")
+        hint = f" Set model.vocab_size={len(tokens)}, as its reference model has." if len(tokens) > vocab_size else ""
+        raise CheckpointError(f"{path} does not hold each of the model's {vocab_size:,} tokens exactly once.{hint}")
     if len(groups) != -(-vocab_size // group_size):
         raise CheckpointError(
             f"{path} has groups of {len(groups[0])} tokens, but memory.group_size is {group_size}; change either."
@@ -58,7 +59,3 @@ def read_groups(path: Path, vocab_size: int, group_size: int, tokenizer: Tokeniz
 def vocabulary_fingerprint(tokenizer: Tokenizer) -> str:
     """The same for two files whose ids spell the same bytes, however else they differ."""
     return fingerprint(repr([tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]).encode())
-
-
-def _text(tokenizer: Tokenizer, token: int) -> str:
-    return tokenizer.decode([token]) if token < tokenizer.vocab_size else ""

@@ -46,7 +46,7 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use
 
 
 def is_stock(config: ModelConfig) -> bool:
-    return config.backbone in ARCHITECTURES and config.memory_kind == "none" and not config.experts
+    return config.backbone in ARCHITECTURES and config.memory_kind == "none" and not config.experts and not config.bank
 
 
 def stock_name(name: str) -> str:

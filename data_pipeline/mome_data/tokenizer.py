@@ -121,7 +121,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens or padding. Bytes that form no character become U+FFFD."""
-        return self._join(token_id for token_id in ids if token_id >= 0).decode(errors="replace")
+        return self._join(token_id for token_id in ids if 0 <= token_id < self.vocab_size).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id]

@@ -8,7 +8,14 @@ import typer
 from mome_launch.commands.bank import bank
 from mome_launch.commands.bench_data import bench_data
 from mome_launch.commands.bench_kernel import bench_kernel
-from mome_launch.commands.bench_model import bench_decode, bench_exchange, bench_train
+from mome_launch.commands.bench_model import (
+    bench_bank,
+    bench_decode,
+    bench_exchange,
+    bench_inference,
+    bench_score,
+    bench_train,
+)
 from mome_launch.commands.check import check
 from mome_launch.commands.compare import compare
 from mome_launch.commands.convert import export, import_
@@ -60,6 +67,9 @@ def main() -> None:
     bench.command("train", context_settings=_WITH_SETTINGS)(bench_train)
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
     bench.command("exchange", context_settings=_WITH_SETTINGS)(bench_exchange)
+    bench.command("score", context_settings=_WITH_SETTINGS)(bench_score)
+    bench.command("inference")(bench_inference)
+    bench.command("bank")(bench_bank)
     bench.command("data")(bench_data)
     app.add_typer(bench, name="bench")
     try:

@@ -1,5 +1,6 @@
 """Opens the facts that a run's settings name. A file is built into the run's folder first. It needs no torch."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +11,10 @@ from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.settings.bank import PYTHON_FACTS
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
+from mome_checkpoints.group_map import vocabulary_fingerprint
+from mome_checkpoints.run_folder import RunFolder
 from mome_data.files import fingerprint
+from mome_data.tokenizer import Tokenizer
 
 _REFUSALS_SHOWN = 10
 
@@ -25,15 +29,18 @@ def facts_folder(settings: Settings) -> Path:
 
 def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
     folder, file = facts_folder(settings), Path(settings.bank.path).expanduser()
-    if folder == file or folder.exists():
+    if folder == file:
         return
     from mome_launch.bank_build import BankInputs, build_bank
     from mome_launch.python_facts import write_python_facts
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
-        if folder.exists():  # another rank was first
-            return
+        if folder.exists():
+            tokenizers = [Tokenizer.find(each) for each in (folder, tokenizer or folder)]
+            if RunFolder(folder.parent).steps() or len(set(map(vocabulary_fingerprint, tokenizers))) == 1:
+                return
+            shutil.rmtree(folder)  # left by an attempt with other settings
         if settings.bank.path == PYTHON_FACTS:
             write_python_facts(file := Path(scratch, "python.csv"))
         refused = build_bank(BankInputs([file], tokenizer=tokenizer, length=settings.bank.length), folder).refused

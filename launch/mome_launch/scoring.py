@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from megatron_mome.backend import Backend
 from megatron_mome.bank.entries import Entry
@@ -15,7 +16,7 @@ from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.errors import DivergedError
 from megatron_mome.evaluation.core import Progress, score_core
 from megatron_mome.evaluation.core_tasks import Task
-from megatron_mome.evaluation.fact_edits import edit_scores, sentence_scores
+from megatron_mome.evaluation.fact_edits import crowd_with_namesakes, edit_scores, sentence_scores
 from megatron_mome.evaluation.fact_tasks import Examiner, paper_tasks
 from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
 from megatron_mome.parallel.world import World, join_world
@@ -44,6 +45,7 @@ class FactChoice(NamedTuple):
     items: int
     sentences: bool = False
     search: str | None = None
+    crowd: bool = False
 
 
 def score_model(
@@ -57,6 +59,8 @@ def score_model(
     with show_stages() if world.rank == 0 else nullcontext(lambda *_: None) as progress:
         if text:
             rows, seq_len = text_rows(text, model, progress)
+            if seq_len > (scorer.longest or seq_len):
+                raise DataError(f"{name} reads at most {scorer.longest:,} tokens; lower --seq-len.")
             bpb, tokens = score_text(rows, seq_len, scorer, model.codec.bos_id)
             if not tokens:
                 raise DataError(f"{', '.join(text.sources)} holds no text.")
@@ -109,12 +113,16 @@ def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
         if bank.entries.shape[1] != facts.rows.shape[1]:
             raise DataError(f"{choice.folder} has entries of another length than the model's bank.")
         bank.search = choice.search or bank.search
+        bank.forget_index()
         facts = facts.among(set(map(Entry.of, bank.entries[bank.entries[:, -2] > 0].tolist())))
     if not facts.split(held_out=True):
         raise DataError(f"No held-out fact of {choice.folder} is in the model's bank. Build it with --held-out 0.1.")
     examiner = Examiner(model.module, facts, choice.items)
+    if bank is not None and editable and choice.crowd:
+        crowd_with_namesakes(bank, torch.from_numpy(facts.rows))
     if not choice.sentences:
-        return paper_tasks(examiner) | (edit_scores(examiner) if editable else {})
+        entries = int(bank.entries[:, -3].count_nonzero()) if bank is not None else 0
+        return {"entries": entries} | paper_tasks(examiner) | (edit_scores(examiner) if editable else {})
     if mode != "content":
         raise DataError("--sentences tests edits, so it needs a model with bank.mode=content.")
     return sentence_scores(examiner)

@@ -180,7 +180,9 @@ class Session:
                 checkpoint, {name: shard for name, shard in keeper.state().items() if name in checkpoint.shapes}
             )
         if not start.checkpoint:
-            keeper.stock(self.facts, self._tokenizer)
+            # The same facts again would bring back those that were deleted since.
+            known = checkpoint and self.facts and checkpoint.provenance.facts_fingerprint == self.facts.fingerprint
+            keeper.stock(None if known else self.facts, self._tokenizer)
 
     def _given_groups(self) -> torch.Tensor:
         return torch.from_numpy(given_groups(self.settings, self.trainer.config, self.dataset))

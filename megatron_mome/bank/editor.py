@@ -37,7 +37,7 @@ class BankEditor:
         if cue.size > self.length:
             return {}
         index = self.bank.index
-        _, ids = index.filed_under(index.name_addresses(index.describe(self._rows([cue])).hashes[:, :1]))
+        _, ids = index.named(index.describe(self._rows([cue])).hashes[:, :1])
         wanted = None if relation is None else encode_field(relation, self.tokenizer)
         found = zip(ids.tolist(), map(Entry.of, self.bank.entries[ids].tolist()), strict=True)
         return {id_: entry for id_, entry in found if entry.subject == cue.subject and wanted in (None, entry.relation)}
@@ -69,6 +69,12 @@ class BankEditor:
     def delete(self, subject: str, relation: str, value: str | None = None) -> list[Change]:
         """One value, or all."""
         return self._write(dict.fromkeys(self._existing(subject, relation, value)))
+
+    def clear(self, entry_id: int) -> list[Change]:
+        """A fact or a span of text."""
+        if not 0 <= entry_id < self.bank.capacity or not self.entry(entry_id).subject:
+            raise DataError(f"The bank has no entry {entry_id}. `mome bank search` gives the ids.")
+        return self._write({entry_id: None})
 
     def _existing(self, subject: str, relation: str, value: str | None) -> list[int]:
         wanted = None if value is None else encode_field(value, self.tokenizer)

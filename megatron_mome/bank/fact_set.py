@@ -2,16 +2,18 @@
 
 import io
 import json
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from megatron_mome.bank.entries import Entry
+from megatron_mome.bank.entries import Entry, Ids
 from mome_data.errors import DataError
 from mome_data.files import fingerprint, write_json
 from mome_data.tokenizer import Tokenizer
@@ -69,11 +71,12 @@ class FactSet:
         chosen = is_held_out(self.lots, self.held_out_share) == held_out
         return [self.entries[index] for index in np.argsort(self.lots, kind="stable") if chosen[index]]
 
-    def first_of_each_cue(self, held_out: bool) -> list[Entry]:
-        firsts: dict[tuple, Entry] = {}
+    def test_items(self, held_out: bool) -> list[Entry]:
+        """The first value of each subject's first two relations, so that no subject dominates a score."""
+        by_subject: dict[Ids, dict[Ids, Entry]] = defaultdict(dict)
         for entry in self.split(held_out):
-            firsts.setdefault(entry.cue, entry)
-        return list(firsts.values())
+            by_subject[entry.subject].setdefault(entry.relation, entry)
+        return [entry for relations in by_subject.values() for entry in islice(relations.values(), 2)]
 
     def at_most(self, count: int) -> "FactSet":
         """A larger count keeps all that a smaller one does."""

@@ -18,16 +18,23 @@ from megatron_mome.model.config import ModelConfig
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.bank import BankSettings
+from megatron_mome.settings.fields import SettingsError
 from mome_data.tokenizer import Tokenizer
 
 ENTRIES, ORIGINS, SOURCES = "bank.entries", "bank.origins", "bank.sources"
 _USAGE_DECAY, _QUERY_DECAY, _MARGIN, _MOST_CHANGED = 0.99, 0.9, 0.05, 0.01
+# Frequent tokens crowd spans into the cells that most queries search. Unchecked, a read of a full bank scores 800.
+MOST_IN_A_CELL = 4
 _REMEMBERED = 2**16  # entries whose mean query is kept; an entry's place among them is its id modulo this
 
 
 def packed_sources(sources: dict[str, str]) -> Tensor:
     """By entry id, as the bytes of JSON, so that they are saved and checked with the entries."""
     return torch.frombuffer(bytearray(json.dumps(sources).encode()), dtype=torch.uint8)
+
+
+def unpacked_sources(packed: Tensor) -> dict[str, str]:
+    return json.loads(packed.numpy().tobytes())
 
 
 class Proposal(NamedTuple):
@@ -84,13 +91,21 @@ class BankKeeper:
         return {name: Shard.whole(tensor, self.decides) for name, tensor in tensors.items()}
 
     def stock(self, facts: FactSet | None, tokenizer: Tokenizer) -> None:
-        """At the start of a run. A bank that came with facts keeps those, with whatever was edited."""
+        """At the start of a run. Where a bank came with facts, those stay, and `facts` add the cues that it lacks."""
         entries = self.bank.entries
         entries[-1] = entries.new_tensor(null_row(tokenizer, self.length))
-        if facts is not None and self.settings.mode != "prompt" and not entries[:-1, -2].any():
-            entries[: len(facts.rows)] = torch.from_numpy(facts.rows)
-            self.origins[: len(facts.rows)] = -1
-            self.sources = packed_sources({str(index): source for index, source in enumerate(facts.sources)})
+        if facts is None or self.settings.mode == "prompt":
+            return
+        taken = entries[:-1, -2] > 0
+        present = {Entry.of(row).cue for row in entries[:-1][taken].tolist()}
+        new = [index for index, entry in enumerate(facts.entries) if entry.cue not in present]
+        places = (~taken).nonzero().flatten()[: len(new)]
+        if len(places) < len(new):
+            raise SettingsError(f"The model's bank has room for {len(places):,} of bank.path's {len(new):,} new facts.")
+        self.bank.write(places, torch.from_numpy(facts.rows[new]))
+        self.origins[places] = -1
+        sources = {str(place): facts.sources[index] for place, index in zip(places.tolist(), new, strict=True)}
+        self.sources = packed_sources(unpacked_sources(self.sources) | sources)
 
     def is_due(self, step: int) -> bool:
         every = self.settings.every
@@ -175,9 +190,14 @@ class BankKeeper:
         free = iter(cheapest.indices[:most][cheapest.values[:most].isfinite()].tolist())
         present = set(cues[torch.isin(cues, index.described.cues)].tolist())
         writes: dict[int, Proposal] = {}
-        for proposal, cue, in_place in zip(proposals, cues.tolist(), replaces.tolist(), strict=True):
-            if cue in present or len(writes) == most:
+        cells = index.cells(index.describe(rows).keys)
+        filled = dict(zip(cells.tolist(), index.occupancy(cells).tolist(), strict=True))
+        for proposal, cue, cell, in_place in zip(
+            proposals, cues.tolist(), cells.tolist(), replaces.tolist(), strict=True
+        ):
+            if cue in present or len(writes) == most or (filled[cell] >= MOST_IN_A_CELL and not self.by_slot):
                 continue
+            filled[cell] += 1
             present.add(cue)
             in_place = in_place and proposal.chosen not in writes
             place = proposal.chosen if in_place else next((each for each in free if each not in writes), None)

@@ -15,7 +15,7 @@ from megatron_mome.model.loss import UNSCORED
 from megatron_mome.settings.bank import BankSettings
 from megatron_mome.settings.fields import SettingsError
 
-_PLAIN_SHARE, _RENAMED_SHARE, _REORDERED_SHARE = 0.25, 0.2, 0.3
+_PLAIN_SHARE, _RENAMED_SHARE, _REORDERED_SHARE = 0.25, 0.2, 0.2
 
 
 class GuidedRows(NamedTuple):

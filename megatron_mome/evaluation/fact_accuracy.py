@@ -14,7 +14,7 @@ _QUESTIONS, _AT_ONCE = 256, 32
 def held_out_accuracy(facts: FactSet, settings: BankSettings, scorer: Scorer) -> float | None:
     """A collective. Of several values, the first in the bank is expected, since it wins the tie."""
     wordings, draw, rows = Wordings(facts.tokenizer, facts.patterns, settings.sentences), random.Random(0), []
-    for entry in facts.first_of_each_cue(held_out=True)[:_QUESTIONS]:
+    for entry in facts.test_items(held_out=True)[:_QUESTIONS]:
         wording = draw.choice(wordings.given(entry.relation) or [wordings.plain["object"]])
         retrieved = wordings.retrieved(entry) if settings.mode == "prompt" else []
         prompt = [*wordings.end, *retrieved, *wording.prompt(entry)]

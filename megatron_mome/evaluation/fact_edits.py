@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from megatron_mome.bank.answering import Answer, Question, answer_all
 from megatron_mome.bank.editor import BankEditor
 from megatron_mome.bank.entries import Entry
 from megatron_mome.bank.questions import Wording, Wordings
 from megatron_mome.evaluation.fact_tasks import Examiner, share
+from megatron_mome.model.bank import Bank
 from megatron_mome.model.bank_choice import HIDE
 
 
@@ -52,6 +56,16 @@ class Experiment:
         pairs = [(entry, wording) for entry in entries if (wording := self.examiner.wording(entry, new_wording))]
         answers = self.answers([entry for entry, _ in pairs], [wording for _, wording in pairs])
         return share(answer.tokens == entry.value for (entry, _), answer in zip(pairs, answers, strict=True))
+
+
+def crowd_with_namesakes(bank: Bank, facts: Tensor, count: int | None = None) -> None:
+    """Fill empty entries with `facts` in which one token of the subject, and the value's first, are other ones."""
+    places, generator = (bank.entries[:-1, -3] == 0).nonzero().flatten()[:count], torch.Generator().manual_seed(0)
+    rows = facts[torch.randint(len(facts), places.shape, generator=generator)]
+    in_subject = (torch.rand(len(rows), generator=generator) * rows[:, -3]).long()
+    columns = torch.stack([in_subject, rows[:, -3:-1].sum(1)], 1)
+    others = torch.randint(bank.vocab_size - 1, columns.shape, generator=generator, dtype=rows.dtype)
+    bank.write(places, rows.scatter_(1, columns, others + (others >= rows.gather(1, columns))))
 
 
 def edit_scores(examiner: Examiner) -> dict[str, Any]:

@@ -34,8 +34,8 @@ class Examiner:
         self._retriever = CueRetriever(facts.entries) if model.config.bank == "prompt" else None
 
     def sample(self, held_out: bool) -> list[Entry]:
-        """One fact for each cue, among those that the smallest bank would hold too."""
-        return self.facts.first_of_each_cue(held_out)[: self.items]
+        """The same for any bank that holds this many, since `FactSet.at_most` keeps the first."""
+        return self.facts.test_items(held_out)[: self.items]
 
     def wording(self, entry: Entry, held_out: bool = False) -> Wording | None:
         given = self.wordings.given(entry.relation, held_out)

@@ -29,11 +29,15 @@ class Described(NamedTuple):
 
     @property
     def cues(self) -> Tensor:
-        """The hashes of subject and relation together."""
-        return scrambled(self.hashes[:, 0]) + self.hashes[:, 1]
+        return cues_of(self.hashes)
 
     def take(self, places: Tensor) -> "Described":
         return Described(*(part.index_select(0, places) for part in self))
+
+
+def cues_of(hashes: Tensor) -> Tensor:
+    """The hashes of subject and relation together."""
+    return scrambled(hashes[:, 0]) + hashes[:, 1]
 
 
 def fields_of(entries: Tensor) -> Tensor:
@@ -94,6 +98,8 @@ class Index:
         self.described = Described(
             *(part.new_zeros(len(entries), *part.shape[1:]) for part in self.describe(entries[:1]))
         )
+        # Set wherever a subject's hash points, and never cleared. It spares most spans the search in `filed`.
+        self._maybe_named = torch.zeros(16 << len(entries).bit_length(), dtype=torch.bool, device=entries.device)
         filings = [entries.new_empty(0, dtype=torch.int64)]
         for ids in entries[:, -FIELDS].nonzero().flatten().split(_DESCRIBED_AT_ONCE):
             self._store(ids, entries[ids])
@@ -123,33 +129,50 @@ class Index:
                 [first, *(part for pair in zip(added[:, None], others, strict=True) for part in pair)]
             )
 
-    def name_addresses(self, subject_hashes: Tensor) -> Tensor:
-        return subject_hashes & _NAMES - 1 | _NAMES
+    def named(self, hashes: Tensor) -> tuple[Tensor, Tensor]:
+        """The facts whose subject has any of hashes [n, spans]: for each, the row that asked and the entry's id."""
+        rows, spans = self._maybe_named[hashes & len(self._maybe_named) - 1].nonzero().unbind(1)
+        asked = (rows * 2 * _NAMES + _name_addresses(hashes[rows, spans])).unique()  # a name may stand twice
+        return self._filed_under(asked // (2 * _NAMES), asked % (2 * _NAMES))
 
-    def cell_addresses(self, subject_queries: Tensor, count: int) -> Tensor:
-        """[n, count], or [n, 0] if no cell holds anything."""
+    def near(self, subject_queries: Tensor, probes: int) -> tuple[Tensor, Tensor]:
+        """Likewise, the entries in the best cells of queries [n, KEY_WIDTH]."""
         if not len(self.filed) or self.filed[0] >= _NAMES << _ID_BITS:
-            return self.filed.new_empty(len(subject_queries), 0)
-        return best_pairs(subject_queries, self._half_cells, count)
+            return self.filed[:0], self.filed[:0]
+        cells = best_pairs(subject_queries, self._half_cells, probes)
+        return self._filed_under(torch.arange(cells.numel(), device=cells.device) // cells.shape[1], cells.flatten())
 
-    def filed_under(self, addresses: Tensor) -> tuple[Tensor, Tensor]:
-        """Every entry at any of addresses [n, probes], once: the row that asked, ascending, and the entry's id."""
-        addresses = addresses.sort(1).values
-        starts, ends = (torch.searchsorted(self.filed, addresses + step << _ID_BITS) for step in (0, 1))
-        counts = ((ends - starts) * (F.pad(addresses, (1, 0), value=-1).diff() != 0)).flatten()
-        probe = torch.repeat_interleave(counts)
-        places = torch.arange(len(probe), device=probe.device) + (starts.flatten() - counts.cumsum(0) + counts)[probe]
-        return probe // max(1, addresses.shape[1]), self.filed[places] & 2**_ID_BITS - 1
+    def cells(self, keys: Tensor) -> Tensor:
+        """The cell of each of `Described.keys`."""
+        halves = keys[:, 0].float().unflatten(1, (2, KEY_WIDTH // 2)).transpose(0, 1)
+        first, second = (halves @ self._half_cells.mT).argmax(-1)
+        return first * self._half_cells.shape[1] + second
+
+    def occupancy(self, cells: Tensor) -> Tensor:
+        starts, ends = self._bounds(cells)
+        return ends - starts
+
+    def _bounds(self, addresses: Tensor) -> list[Tensor]:
+        return [torch.searchsorted(self.filed, addresses + step << _ID_BITS) for step in (0, 1)]
+
+    def _filed_under(self, rows: Tensor, addresses: Tensor) -> tuple[Tensor, Tensor]:
+        starts, ends = self._bounds(addresses)
+        probe = torch.repeat_interleave(ends - starts)
+        places = torch.arange(len(probe), device=probe.device) + (ends - (ends - starts).cumsum(0))[probe]
+        return rows[probe], self.filed[places] & 2**_ID_BITS - 1
 
     def _store(self, ids: Tensor, entries: Tensor) -> None:
         for whole, part in zip(self.described, self.describe(entries), strict=True):
             whole[ids] = part
+        self._maybe_named[self.described.hashes[ids, 0] & len(self._maybe_named) - 1] = True
 
     def _filings(self, ids: Tensor) -> Tensor:
         keys, hashes, lengths = self.described.take(ids)
         facts = lengths[:, 1] > 0
         in_cells = (lengths[:, 0] > 0) & (~facts | self._facts_in_cells)
-        halves = keys[in_cells, 0].float().unflatten(1, (2, KEY_WIDTH // 2)).transpose(0, 1)
-        first, second = (halves @ self._half_cells.mT).argmax(-1)
-        addresses = torch.cat([self.name_addresses(hashes[facts, 0]), first * self._half_cells.shape[1] + second])
+        addresses = torch.cat([_name_addresses(hashes[facts, 0]), self.cells(keys[in_cells])])
         return addresses << _ID_BITS | torch.cat([ids[facts], ids[in_cells]])
+
+
+def _name_addresses(subject_hashes: Tensor) -> Tensor:
+    return subject_hashes >> 26 & _NAMES - 1 | _NAMES

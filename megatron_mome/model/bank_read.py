@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .attention import Cache
 from .bank import FIELDS, Bank, fields_of
-from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, cut_nearby, pooled
+from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, pooled
 from .bank_codes import KEY_WIDTH
+from .bank_search import cut_nearby
 from .bank_window import Window, window_of
 from .config import ModelConfig
 from .memory import weight

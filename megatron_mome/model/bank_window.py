@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .bank_codes import running_hashes, span_hashes
@@ -19,16 +18,12 @@ class Window(NamedTuple):
     tokens: Tensor  # NO_TOKEN before the document
     running: Tensor  # see `running_hashes`
 
-    def likeliest_names(self, weights: Tensor, longest: int, count: int) -> Tensor:
-        """The hashes of the `count` spans whose summed codes are nearest to the sum with `weights`."""
-        width = self.tokens.shape[1]
-        longest = min(longest, width)
-        totals = F.pad(F.pad(weights.cumsum(1), (1, 0)), (0, longest - 1), value=-torch.inf)
-        lengths = torch.arange(1, longest + 1, device=weights.device)
-        before = totals[:, :width].masked_fill(self.tokens == NO_TOKEN, torch.inf)
-        nearness = (totals[:, 1:].unfold(1, longest, 1) - before[..., None]) * lengths.rsqrt()
-        nearest, best = nearness.flatten(1).topk(min(count, width * longest))
-        return span_hashes(self.running, best // longest, best % longest + 1) * nearest.isfinite()
+    def spans(self, longest: int) -> Tensor:
+        """[positions, spans]: the hashes of all spans of up to `longest` tokens."""
+        width, device = self.tokens.shape[1], self.tokens.device
+        ends = torch.arange(width, device=device)[:, None] + torch.arange(min(longest, width), device=device)
+        starts, extra = (ends < width).nonzero().unbind(1)
+        return span_hashes(self.running, starts[None].expand(len(self.tokens), -1), extra + 1)
 
     def holds(self, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
         """For hashes and lengths [n, fields]: whether each of `rows` [n] has such a span."""

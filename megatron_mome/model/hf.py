@@ -16,6 +16,7 @@ from .bank import Bank  # noqa: F401
 from .bank_choice import Guide  # noqa: F401
 from .bank_codes import scrambled  # noqa: F401
 from .bank_read import BankRead  # noqa: F401
+from .bank_search import Query  # noqa: F401
 from .bank_window import Window  # noqa: F401
 from .baselines import read_rows  # noqa: F401
 from .block import Block  # noqa: F401

@@ -22,7 +22,7 @@ class BankSettings:
     search: Literal["names", "cells", "exact"] = setting(
         "names", "Facts are found by their subject's exact tokens, in product-key cells as text is, or by a full scan"
     )
-    probes: int = setting(16, "Cells, and spans that may be a name, that a search looks at", least=1, most=1024)
+    probes: int = setting(16, "Product-key cells that a search looks in", least=1, most=1024)
     frozen: float = setting(0.2, "Share of the entries that is kept for facts, and that training never writes", most=1)
     take_what_fits: bool = setting(False, "Leave out facts that exceed the frozen share, instead of refusing them")
     every: int = setting(50, "Steps between the rounds that write spans of text into the other entries; 0 writes none")
@@ -31,7 +31,7 @@ class BankSettings:
     temperature: float = setting(1.0, "Of the softmax whose gradient the choice takes", least=0.01)
     similarity: float = setting(0.1, "Weight of the loss that pulls a query towards its candidates")
     diversity: float = setting(0.05, "Weight of the loss that keeps candidates apart, in slot mode")
-    questions: float = setting(1.0, "With facts, the share of rows that are questions; the others are text", most=1)
+    questions: float = setting(1.0, "Share of the rows that are questions on facts; 0.25 with data.path", most=1)
     tasks: str = setting("object", f"What questions ask for, among {', '.join(TASKS)}")
     samples: int = setting(0, "Distinct questions to train on; 0 draws them freely")
     sentences: bool = setting(False, "Train wordings as plain sentences to continue, not as questions with a blank")

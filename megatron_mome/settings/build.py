@@ -62,6 +62,8 @@ def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     for (key, value), defaults in _PAPER_TABLE_RULES.items():
         implied |= defaults if values.get(key) == value else {}
+    if values.get("bank.path") and values.get("data.path"):
+        implied["bank.questions"] = 0.25
     if values.get("train.tokens") or values.get("train.flops"):
         implied["train.steps"] = 0
     return implied | dict(values)

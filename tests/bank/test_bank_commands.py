@@ -133,3 +133,23 @@ def test_a_three_column_file_is_enough_to_train(towns, tmp_path):
     (tmp_path / "towns.csv").write_text("a,b,c")
     with pytest.raises(SettingsError, match="other facts"):
         train("", tmp_path / "run", bank__entries=8192, **changes)
+
+
+def test_a_new_run_adds_other_facts_to_the_bank_that_it_starts_with(run, tmp_path):
+    (tmp_path / "more.csv").write_text("Kalo,export,Fi\nMimi Vale,river,Torbel")
+    changes = {"recipe": "explicitlm_demo", "bank__path": str(tmp_path / "more.csv"), "train__steps": 1}
+    with pytest.raises(SettingsError, match=r"run\.init_from"):  # and that leaves facts with another tokenizer behind
+        train("", tmp_path / "next", train__freeze="backbone", **changes)
+    train("", tmp_path / "next", run__init_from=str(run), **changes)
+    before, after = (bank("show", model)["entries"] for model in (run, tmp_path / "next"))
+    assert after[:-1] == before and (after[-1]["value"], after[-1]["source"]) == ("Torbel", "more.csv:2")
+
+
+def test_any_entry_can_be_deleted_by_its_id(export):
+    assert bank("delete", export, "--id", 0)["changes"][0]["old"]["value"] == "Salt"
+    assert bank("ask", export, "Kalo", "export")["answers"] == ["Zinvalo"]
+
+
+def test_a_crowd_of_near_namesakes_changes_no_answer(taught, towns):
+    scores = score_model(str(taught), CPU, None, [], FactChoice(towns, 40, crowd=True))["facts"]
+    assert scores["entries"] > 8000 and scores["exact"] > 0.9 and scores["delete"]["unknown"] > 0.6

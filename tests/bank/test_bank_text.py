@@ -38,7 +38,7 @@ def test_facts_survive_and_every_other_entry_is_a_span_of_the_data(data, few_fac
         assert (len(list(editor.listing(facts=False))), len(list(editor.listing()))) == (len(written) * with_text, 12)
 
 
-def test_a_round_replaces_an_entry_that_is_beaten_and_else_the_least_used(data, tmp_path):
+def test_a_round_replaces_an_entry_that_is_beaten_and_else_the_least_used(data, tmp_path, monkeypatch):
     changes = {"bank__mode": "content", "bank__entries": 400, "bank__frozen": 0.25}
     keeper = open_session(data, tmp_path, **changes).trainer.keeper
 
@@ -55,6 +55,8 @@ def test_a_round_replaces_an_entry_that_is_beaten_and_else_the_least_used(data, 
     offers = [(5, 140), (320, 120), (321, 130), (321, -1)]
     writes = keeper._decide([Proposal(1.0, 0, span(token), chosen) for token, chosen in offers], key)
     assert {place: proposal.row[0] for place, proposal in writes.items()} == {120: 320, 250: 321}
+    monkeypatch.setattr("megatron_mome.bank.keeper.MOST_IN_A_CELL", 0)
+    assert keeper._decide(list(writes.values()), key) == {}
 
 
 @pytest.mark.parametrize("name", ["content_bank", "slot_bank"])

@@ -101,7 +101,8 @@ def test_decoding_equals_a_full_pass(dtype, limit, changes):
     )
     expected = model.logits(model(tokens[None]))[0, 8:]
     model = random_model(triton_kernels(torch.device("cuda")).ops, width=64, head_dim=16, **changes).cuda()
-    model.compute_in(dtype)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype if parameter.ndim > 1 else torch.float32)
     decoder, tokens = Decoder(model, len(tokens)), tokens.cuda()
     got = torch.stack([decoder.feed(part).clone() for part in [tokens[:9], *tokens[9:].split(1)]])
     assert relative_error(got, expected) < limit

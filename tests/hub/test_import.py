@@ -116,7 +116,7 @@ def test_an_unfrozen_backbone_moves_at_its_share_of_the_rates(data, qwen3, tmp_p
     add_memory(data, tmp_path / "run", tmp_path / "base", train__freeze="none", train__steps=1)
     before, after = stored_tensors(tmp_path / "base"), stored_tensors(tmp_path / "run")
     assert float((after["final_gain"] - before["final_gain"]).abs().max()) == pytest.approx(0.001 * 0.02, rel=0.02)
-    assert float(after["blocks.2.attention.memory.table"].abs().max()) == pytest.approx(0.01, rel=0.02)
+    assert float(after["blocks.2.attention.memory.table"].abs().max()) == pytest.approx(0.005, rel=0.02)
     assert 0 < relative_error(after["blocks.0.attention.query"], before["blocks.0.attention.query"]) < 1e-3
 
 

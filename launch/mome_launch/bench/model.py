@@ -1,16 +1,15 @@
-"""Whole training steps and decoded tokens, for several recipes side by side."""
+"""Whole training steps, scored rows and decoded tokens, for several recipes side by side."""
 
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from megatron_mome.architecture import model_config
-from megatron_mome.backend import choose_backend
+from megatron_mome.backend import Backend, choose_backend
 from megatron_mome.generation.decoder import Decoder
 from megatron_mome.model.init import initialise
 from megatron_mome.model.size import flops_per_token
@@ -18,43 +17,52 @@ from megatron_mome.model.transformer import unallocated
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
 from mome_data.dataset import Dataset
+from mome_launch.bench.timing import WARM_UP, take_turns
 from mome_launch.hardware import device_name, peak_flops
 from mome_launch.preflight import Start
 from mome_launch.run import join
 from mome_launch.session import Session
 
-# Enough to compile, and to leave the zeros that some weights start from, on which a GPU runs faster.
-_WARM_UP = 3
 _SCHEDULE_STEPS = 1000
 _PROMPT_TOKENS, _DECODED_TOKENS = 128, 64
 
+Recipes = Mapping[str, Settings]
 
-def time_training(recipes: Mapping[str, Settings], dataset: Dataset, steps: int) -> dict[str, Any]:
-    """The real loop on one process, with data loading, planning and the optimizer."""
+
+def time_training(
+    recipes: Recipes, dataset: Dataset, steps: int, hidden: bool, scoring: bool = False
+) -> dict[str, Any]:
+    """The real loop on one process, with data loading, planning and the optimizer; or only the loss of its rows."""
     world, backend = join(next(iter(recipes.values())))
-    sessions = {}
-    for name, settings in recipes.items():
+
+    def stepping(settings: Settings) -> Callable[[], object]:
         check_layout(settings, 1)
-        settings = replace(settings, train=replace(settings.train, steps=max(_SCHEDULE_STEPS, _WARM_UP + steps + 1)))
-        sessions[name] = Session(settings, dataset, Start(None, resumes=False), world, choose_backend(settings))
-    loops = {name: session.steps(session.settings.train.steps) for name, session in sessions.items()}
-    seconds = _take_turns({name: partial(next, loop) for name, loop in loops.items()}, steps, backend.device)
-    rows: list[dict[str, Any]] = []
-    for name, session in sessions.items():
-        trainer = session.trainer
-        speed = session.settings.train.batch_rows * dataset.seq_len / seconds[name]
-        mfu = speed * flops_per_token(trainer.config) / peak_flops(trainer.backend)
-        rows.append({"recipe": name, "step_ms": 1000 * seconds[name], "tokens_per_s": speed, "mfu": mfu})
-    for row in rows:
-        row["cost"] = rows[0]["tokens_per_s"] / row["tokens_per_s"] - 1
-    return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
+        settings = replace(settings, train=replace(settings.train, steps=max(_SCHEDULE_STEPS, WARM_UP + steps + 1)))
+        session = Session(settings, dataset, Start(None, resumes=False), world, choose_backend(settings))
+        if not scoring:
+            return partial(next, session.steps(settings.train.steps))
+        batcher = session.trainer.batcher
+        return partial(session.trainer.evaluate, batcher.prepare(session.samples(batcher.samples(0))))
+
+    def figures(settings: Settings, seconds: float) -> dict[str, float]:
+        speed = settings.train.batch_rows * dataset.seq_len / seconds
+        flops = flops_per_token(model_config(settings, dataset.vocab_size, dataset.seq_len)) / (3 if scoring else 1)
+        return {"step_ms": 1000 * seconds, "tokens_per_s": speed, "mfu": speed * flops / peak_flops(backend)}
+
+    result = _compare(recipes, hidden, stepping, figures, steps, backend)
+    # Recipes may differ in their batch, so costs are per token.
+    first, *_ = rows = result["results"]
+    for row, settings in zip(rows, recipes.values(), strict=True):
+        batches = recipes[first["recipe"]].train.batch_rows / settings.train.batch_rows
+        row |= {key: (1 + row[key]) * batches - 1 for key in ("cost", "hidden_cost") if row.get(key) is not None}
+    return result
 
 
-def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int) -> dict[str, Any]:
+def time_decoding(recipes: Recipes, dataset: Dataset, rounds: int, hidden: bool) -> dict[str, Any]:
     """One sequence of real text, fed a token at a time to random weights."""
     backend = choose_backend(next(iter(recipes.values())))
-    length = _PROMPT_TOKENS + _DECODED_TOKENS * (_WARM_UP + rounds)
-    text = dataset.train.rows(torch.arange(length // dataset.seq_len + 1).numpy() % len(dataset.train))
+    length = _PROMPT_TOKENS + _DECODED_TOKENS * (WARM_UP + rounds)
+    text = dataset.train.rows(np.arange(length // dataset.seq_len + 1) % len(dataset.train))
     tokens = backend.upload(text.flatten().clip(0)[:length]).long()
 
     def decoding(settings: Settings) -> Callable[[], object]:
@@ -64,6 +72,8 @@ def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int
         for name, parameter in model.state_dict().items():
             if name == "groups":
                 parameter.copy_(torch.arange(config.vocab_size) // config.group_size)
+            elif name == "bank.entries":
+                parameter.zero_()
             else:
                 initialise(parameter, name, config)
         decoder = Decoder(model, length)
@@ -71,22 +81,31 @@ def time_decoding(recipes: Mapping[str, Settings], dataset: Dataset, rounds: int
         runs = iter(tokens[_PROMPT_TOKENS:].split(_DECODED_TOKENS))
         return lambda: [decoder.feed(token) for token in next(runs).split(1)]
 
-    seconds = _take_turns({name: decoding(settings) for name, settings in recipes.items()}, rounds, backend.device)
-    first = next(iter(seconds.values()))
+    return _compare(
+        recipes, hidden, decoding, lambda _, spent: {"token_ms": 1000 * spent / _DECODED_TOKENS}, rounds, backend
+    )
+
+
+def _compare(
+    recipes: Recipes,
+    hidden: bool,
+    action_of: Callable[[Settings], Callable[[], object]],
+    figures: Callable[[Settings, float], dict[str, float]],
+    rounds: int,
+    backend: Backend,
+) -> dict[str, Any]:
+    """With `hidden`, each recipe with MoME is also timed with its memory injected into the hidden state."""
+    variants = {(name, False): settings for name, settings in recipes.items()}
+    for name, settings in recipes.items():
+        if hidden and settings.memory.kind == "mome":
+            variants[name, True] = replace(
+                settings, memory=replace(settings.memory, injection="hidden", router="hidden")
+            )
+    seconds = take_turns({key: action_of(settings) for key, settings in variants.items()}, rounds, backend.device)
+    costs = {key: spent / next(iter(seconds.values())) - 1 for key, spent in seconds.items()}
     rows = [
-        {"recipe": name, "token_ms": 1000 * spent / _DECODED_TOKENS, "cost": spent / first - 1}
-        for name, spent in seconds.items()
+        {"recipe": name, **figures(settings, seconds[name, False]), "cost": costs[name, False]}
+        | ({"hidden_cost": costs.get((name, True))} if hidden else {})
+        for name, settings in recipes.items()
     ]
     return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
-
-
-def _take_turns(actions: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
-    """Median seconds of each. They alternate, so that a card's drifting clock slows all alike."""
-    seconds: dict[str, list[float]] = {name: [] for name in actions}
-    for _ in range(_WARM_UP + rounds):
-        for name, action in actions.items():
-            started = time.perf_counter()
-            action()
-            torch.get_device_module(device).synchronize()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(spent[_WARM_UP:]) for name, spent in seconds.items()}

@@ -2,11 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 
+Key = TypeVar("Key")
+
+# Enough to compile, and to leave the zeros that some weights start from, on which a GPU runs faster.
+WARM_UP = 3
 _ROUNDS = 5
 _ROUND_SECONDS = 0.01
 _MOST_CALLS = 8  # in a round: CUDA's queue holds only about a thousand launches
@@ -56,3 +60,17 @@ def _queued_seconds(call: Callable[[], object], calls: int, wall: float) -> floa
     ended.record()
     ended.synchronize()
     return started.elapsed_time(ended) / 1e3 / calls
+
+
+def take_turns(
+    actions: Mapping[Key, Callable[[], object]], rounds: int, device: torch.device, warm_up: int = WARM_UP
+) -> dict[Key, float]:
+    """Median seconds of each. They alternate, so that a card's drifting clock slows all alike."""
+    seconds: dict[Key, list[float]] = {name: [] for name in actions}
+    for _ in range(warm_up + rounds):
+        for name, action in actions.items():
+            started = time.perf_counter()
+            action()
+            torch.get_device_module(device).synchronize()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(spent[warm_up:]) for name, spent in seconds.items()}

@@ -165,13 +165,20 @@ def edit(
 @bank.command(context_settings=_WITH_TEXT)
 def delete(
     model: Model,
-    subject: Subject,
-    relation: Relation,
+    subject: Subject = "",
+    relation: Relation = "",
     value: Annotated[str | None, typer.Argument(help="Only this value; by default all.")] = None,
+    entry_id: Annotated[int | None, typer.Option("--id", help="In place of those: any one entry.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Remove a fact."""
-    _write(model, lambda editor: editor.delete(subject, relation, value), "mome bank delete", as_json)
+    """Remove a fact, or a span of training text."""
+    if bool(subject and relation) == (entry_id is not None):
+        raise typer.BadParameter("give a subject and a relation, or else --id.")
+
+    def change(editor: "BankEditor") -> list["Change"]:
+        return editor.delete(subject, relation, value) if entry_id is None else editor.clear(entry_id)
+
+    _write(model, change, "mome bank delete", as_json)
 
 
 def _write(model: str, change: Callable[["BankEditor"], list["Change"]], source: str, as_json: bool) -> None:

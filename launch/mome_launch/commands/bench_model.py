@@ -1,4 +1,4 @@
-"""`mome bench train`, `mome bench decode` and `mome bench exchange`."""
+"""`mome bench` for whole models: train, score, decode, exchange, inference and bank."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +9,7 @@ import typer
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 from mome_launch.commands.check import Ranks
+from mome_launch.commands.options import Model, backend_for
 from mome_launch.failure import end_with_launcher
 from mome_launch.output import JsonFlag, print_json
 from mome_launch.recipe_files import load_recipe, split_arguments
@@ -22,6 +23,7 @@ Recipes = Annotated[
 ]
 Data = Annotated[Path | None, typer.Option(help="A prepared data set; by default this Python's own text.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Timed rounds, of which the median is reported.")]
+Hidden = Annotated[bool, typer.Option(help="Also time each MoME with its memory injected into the hidden state.")]
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "recipe": ("recipe", str),
@@ -34,25 +36,47 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_s": ("tokens/s", "{:,.0f}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "cost": ("time over the first", "{:+.1%}".format),
+    "hidden_cost": ("into the hidden state", lambda cost: "" if cost is None else f"{cost:+.1%}"),
+    "work": ("work", str),
+    "ours_s": ("ours, s", "{:.3f}".format),
+    "plain_s": ("baseline, s", "{:.3f}".format),
+    "speedup": ("times as fast", "{:.2f}".format),
+    "entries": ("entries", "{:,}".format),
+    "text_us": ("µs per read of text", "{:,.0f}".format),
+    "questions_us": ("of questions", "{:,.0f}".format),
+    **{f"{write}_ms": (f"{write}, ms", "{:.2f}".format) for write in ("edit", "add", "delete")},
 }
 
 
-def bench_train(arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+def bench_train(
+    arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, hidden: Hidden = True, as_json: JsonFlag = False
+) -> None:
     """Time training steps of several recipes on one device."""
     recipes = _load(arguments)
     from mome_launch.bench.model import time_training
     from mome_launch.bench.text import bench_dataset
 
-    _report(time_training(recipes, bench_dataset(data), rounds), as_json)
+    _report(time_training(recipes, bench_dataset(data), rounds, hidden), as_json)
 
 
-def bench_decode(arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+def bench_score(arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+    """Time the loss of whole rows, without gradients, for several recipes."""
+    recipes = _load(arguments)
+    from mome_launch.bench.model import time_training
+    from mome_launch.bench.text import bench_dataset
+
+    _report(time_training(recipes, bench_dataset(data), rounds, hidden=False, scoring=True), as_json)
+
+
+def bench_decode(
+    arguments: Recipes = None, data: Data = None, rounds: Rounds = 5, hidden: Hidden = True, as_json: JsonFlag = False
+) -> None:
     """Time decoding, one token at a time, for several recipes."""
     recipes = _load(arguments)
     from mome_launch.bench.model import time_decoding
     from mome_launch.bench.text import bench_dataset
 
-    _report(time_decoding(recipes, bench_dataset(data), rounds), as_json)
+    _report(time_decoding(recipes, bench_dataset(data), rounds, hidden), as_json)
 
 
 def bench_exchange(
@@ -84,6 +108,52 @@ def bench_exchange(
 
     if result := time_exchange(settings, dataset, rounds):
         _report(result, as_json)
+
+
+def bench_inference(
+    model: Model,
+    core: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Also time CORE.")] = None,
+    max_items: Annotated[int, typer.Option(min=1, help="Items of each CORE task.")] = 20,
+    rounds: Rounds = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time generation beside transformers on the same export, and CORE beside scoring item by item."""
+    from megatron_mome.evaluation.core_tasks import read_tasks
+    from mome_checkpoints.open_model import open_model
+
+    source, tasks = open_model(model), read_tasks(core, (), max_items) if core else []
+    from mome_launch.bench.inference import time_inference
+    from mome_launch.models import OwnModel
+
+    backend = backend_for("auto", "auto")
+    _report(time_inference(OwnModel(source, backend), tasks, rounds, backend), as_json)
+
+
+def bench_bank(
+    model: Model,
+    facts: Annotated[Path, typer.Option(metavar="BANK", help="The built facts that it was trained with.")],
+    text: Annotated[str, typer.Option(metavar="SOURCE", help="Text to cut spans from; 30 MB fill the larger bank.")],
+    entries: Annotated[list[int] | None, typer.Option(min=64, max=2**24 - 1, show_default="2^16 and 2^20")] = None,
+    rounds: Rounds = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time reads and writes in full banks of several sizes."""
+    import numpy as np
+
+    from megatron_mome.bank.fact_set import FactSet
+    from mome_checkpoints.open_model import open_model
+    from mome_launch.bench.bank import time_bank
+    from mome_launch.models import OwnModel
+    from mome_launch.texts import read_texts
+
+    backend, built, source = backend_for("auto", "auto"), FactSet.load(facts), open_model(model)
+    if source.config.bank != "content" or source.config.bank_length != built.length:
+        raise SettingsError(f"{model} was not trained with bank.mode=content on {facts}.")
+    documents = list(read_texts([text]))
+    ids = built.tokenizer.encode_documents(documents, sum(len(each.encode()) for each in documents)).astype(np.int32)
+    _report(
+        time_bank(OwnModel(source, backend).module, built, ids, entries or [2**16, 2**20], rounds, backend), as_json
+    )
 
 
 def _load(arguments: list[str] | None) -> dict[str, Settings]:

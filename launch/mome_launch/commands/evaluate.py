@@ -28,6 +28,7 @@ def evaluate(
         bool, typer.Option("--sentences", help="With --facts: edits seen in plain sentences.")
     ] = False,
     search: Annotated[Literal["names", "cells", "exact"] | None, typer.Option(help="Another bank.search.")] = None,
+    crowd: Annotated[bool, typer.Option("--crowd", help="With --facts: fill the bank with near-namesakes.")] = False,
     tasks: Annotated[str, typer.Option(help="CORE tasks, with commas between them.", show_default="all")] = "",
     max_items: Annotated[int, typer.Option(min=0, help="Most items of each task; 0 is all, and 500 for --facts.")] = 0,
     max_tokens: Annotated[int, typer.Option(min=0, help="Most tokens for --bpb; 0 is all.")] = 0,
@@ -42,7 +43,7 @@ def evaluate(
 ) -> None:
     """Score a model: bits per byte on any text, the CORE benchmark, and questions on facts."""
     end_with_launcher()
-    if not (bpb or core or facts) or (tasks and not core) or ((sentences or search) and not facts):
+    if not (bpb or core or facts) or (tasks and not core) or ((sentences or search or crowd) and not facts):
         raise SettingsError(
             "Say what to score: --bpb TEXT, --core BUNDLE (with --tasks), or --facts BANK (with its options)."
         )
@@ -56,7 +57,7 @@ def evaluate(
     from mome_launch.scoring import FactChoice, TextChoice, score_model
 
     text = TextChoice(bpb, text_field, seq_len, max_tokens) if bpb else None
-    asked = FactChoice(facts.expanduser(), max_items or 500, sentences, search) if facts else None
+    asked = FactChoice(facts.expanduser(), max_items or 500, sentences, search, crowd) if facts else None
     if (result := score_model(model, backend_for(device, dtype), text, chosen, asked)) is not None:
         print_json(result) if as_json else _print(result)
 

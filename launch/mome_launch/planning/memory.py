@@ -8,6 +8,9 @@ _BUFFER_SLACK = 1.1  # a table's buffers grow a little past the largest step, wh
 
 def memory_bytes(stage: PlannedStage) -> dict[str, int]:
     kinds = _dense_state(stage) | _table_state(stage) | {"activations": _activations(stage)}
+    if stage.config.bank:
+        # Ids, and the index's keys, hashes, lengths, list and filter, with each entry's origin.
+        kinds["bank"] = stage.config.bank_entries * (4 * (stage.config.bank_length + 3) + 128 + 24 + 3 + 8 + 32 + 8)
     return {kind: round(size) for kind, size in kinds.items()}
 
 

@@ -34,6 +34,8 @@ def make_plan(settings: Settings, dataset: Dataset | None, cluster: Cluster) -> 
         assumptions.append(f"The rows that a step reads are counted on {sample}.")
         if settings.memory.fetch == "slots":
             assumptions.append("Every slot of those rows is sent, which memory.fetch=slots can only undercut.")
+    if config.bank:
+        assumptions.append("The activations and the search time of the bank's reads are left out.")
     if not dataset:
         assumptions.insert(
             0, f"The data will have a vocabulary of {config.vocab_size:,} and rows of {config.context:,}."

@@ -1,0 +1,96 @@
+"""From a query to its best entries, in memory that does not depend on how crowded the bank is."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .bank import FIELDS, Bank, Described, cues_of
+from .bank_window import Window
+
+CANDIDATES = 16
+_POSITIONS_AT_ONCE, _PAIRS_AT_ONCE = 2**11, 2**14
+_SCANNED_AT_ONCE = 2**24
+# A field that the context spells out gets this share of the way from its cosine to 1, so that gates which a new wording
+# confuses do not lose it. The rest still tells "New York" from "York".
+_SPELT_OUT = 0.7
+
+
+class Query(NamedTuple):
+    halves: Tensor  # [positions, 2, KEY_WIDTH]: unit vectors for the subject and the relation
+    by_value: Tensor  # [positions]: how far a fact is known by its value, and not by its relation
+    window: Window
+
+    def part(self, rows: slice) -> "Query":
+        return Query(self.halves[rows], self.by_value[rows], Window(*(field[rows] for field in self.window)))
+
+    def score(self, rows: Tensor, found: Described, spelt_out: float = _SPELT_OUT) -> Tensor:
+        """At most 1, for each pair of a position and an entry. A span of text has only its subject to go by."""
+        cosines = (self.halves.index_select(0, rows) * F.normalize(found.keys.float(), dim=2)).sum(2)
+        facts, named = found.lengths[:, 1] > 0, cosines.new_zeros(len(rows), FIELDS)
+        named[facts] = self.window.holds(rows[facts], found.hashes[facts], found.lengths[facts]).float()
+        subject, relation = (cosines + (1 - cosines) * spelt_out * named[:, :2]).unbind(1)
+        return torch.where(
+            facts, (subject + torch.lerp(relation, named[:, 2], self.by_value.index_select(0, rows))) / 2, subject
+        )
+
+
+def candidates(
+    query: Query, bank: Bank, probes: int, barred_cues: Tensor | None, places: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Up to CANDIDATES pairs of position and id for each position: best first, and the lowest id among equals."""
+    described, found = bank.index.described, [bank.index.filed.new_empty(2, 0)]
+    for start in range(0, len(query.halves), _POSITIONS_AT_ONCE):
+        some = query.part(slice(start, start + _POSITIONS_AT_ONCE))
+        pairs = _pairs(some, bank, probes)
+        if barred_cues is not None:
+            pairs = pairs[:, cues_of(described.hashes[pairs[1]]) != barred_cues[start + pairs[0]]]
+        if places is not None and bank.origins is not None:
+            pairs = pairs[:, ~cut_nearby(bank.origins[pairs[1]], places[start + pairs[0]])]
+        pairs = pairs[:, pairs[1].argsort()]
+        scores = torch.cat([some.score(rows, described.take(ids)) for rows, ids in pairs.split(_PAIRS_AT_ONCE, 1)])
+        pairs = pairs[:, scores.argsort(descending=True, stable=True)]
+        pairs = pairs[:, pairs[0].argsort(stable=True)]
+        found.append(pairs[:, ranks(pairs[0]) < CANDIDATES] + pairs.new_tensor([[start], [0]]))
+    rows, ids = torch.cat(found, 1)
+    return rows, ids
+
+
+def _pairs(query: Query, bank: Bank, probes: int) -> Tensor:
+    """[2, pairs]: positions, and the entries that are worth scoring for them."""
+    if bank.search == "exact":
+        return torch.stack(_scan(query, bank.index.described))
+    found = [bank.index.near(query.halves[:, 0], probes)]
+    if bank.search == "names":
+        found.append(bank.index.named(query.window.spans(bank.entries.shape[1] - FIELDS - 3)))
+    return torch.cat([torch.stack(each) for each in found], 1)
+
+
+# A span may not be read this near to where it was cut, or a second epoch would read its own targets.
+_OWN_TEXT = 2**13
+
+
+def cut_nearby(origins: Tensor, here: Tensor) -> Tensor:
+    return (origins >= 0) & (here >= 0) & ((origins - here).abs() < _OWN_TEXT)
+
+
+def ranks(ascending: Tensor) -> Tensor:
+    """How many equal numbers come before each."""
+    return torch.arange(len(ascending), device=ascending.device) - torch.searchsorted(ascending, ascending)
+
+
+def _scan(query: Query, described: Described) -> tuple[Tensor, Tensor]:
+    """Every entry that is as near as the 4 * CANDIDATES-th, by cosines alone: the index's reference."""
+    live = described.lengths[:, 0].nonzero().flatten()
+    keys = F.normalize(described.keys[live].float(), dim=2)
+    keys[described.lengths[live, 1] == 0] *= 2
+    weights = torch.stack([torch.ones_like(query.by_value), 1 - query.by_value], 1)
+    queries, step = (query.halves * weights[..., None]).flatten(1), max(1, _SCANNED_AT_ONCE // max(1, len(live)))
+    pairs = [live.new_empty(0, 2)]
+    for start in range(0, len(queries) if len(live) else 0, step):
+        nearness = queries[start : start + step] @ keys.flatten(1).T
+        least = nearness.topk(min(4 * CANDIDATES, len(live))).values[:, -1:].clamp(min=1e-6)
+        pairs.append((nearness >= least).nonzero() + live.new_tensor([start, 0]))
+    rows, places = torch.cat(pairs).unbind(1)
+    return rows, live[places]
