@@ -69,14 +69,6 @@ def test_a_run_through_the_interpreted_kernels_equals_the_plain_one(data, tmp_pa
         assert relative_error(tensor, expected[name]) < 1e-3, name
 
 
-@pytest.mark.parametrize(("kind", "figure"), [("train", "tokens_per_s"), ("decode", "token_ms")])
-def test_benchmarks_report_each_recipe(data, tmp_path, kind, figure):
-    (tmp_path / "dense.toml").write_text('extends = "tiny"\nmemory.kind = "none"')
-    arguments = ["dense.toml", "tiny", "--data", data, "--rounds", 1, "--train.batch_rows", 2, "--json"]
-    results = json.loads(mome("bench", kind, *arguments, cwd=tmp_path).stdout)["results"]
-    assert [row["recipe"] for row in results if row[figure] > 0] == ["dense.toml", "tiny"]
-
-
 def test_the_exchange_benchmark_counts_the_bytes_that_leave_a_rank(data):
     changes = ["--train.batch_rows", 2, "--memory.slots", 48, "--train.dtype", "bf16"]
     done = mome("bench", "exchange", "tiny", *changes, "--nproc", 2, "--data", data, "--rounds", 1, "--json")

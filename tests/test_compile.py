@@ -33,3 +33,19 @@ def test_blocks_with_experts_compile_in_pieces_once(data, tmp_path, counter, cha
     frames = counter.frame_count
     assert losses_up_to(4, compiled) == pytest.approx(losses_up_to(4, eager), rel=1e-3)
     assert counter.frame_count == frames > 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model__backbone": "llama", "memory__router": "value"},
+        {"model__backbone": "qwen3", "memory__kind": "stem"},
+        {"memory__router": "random", "memory__injection": "hidden"},
+        {"memory__kind": "bigram", "bank__mode": "content", "bank__entries": 100},
+    ],
+    ids=str,
+)
+def test_every_kind_of_block_compiles_whole_and_once(data, tmp_path, counter, changes):
+    compiled, eager = (open_session(data, tmp_path, train__compile=choice, **changes) for choice in ("true", "false"))
+    assert losses_up_to(3, compiled) == pytest.approx(losses_up_to(3, eager), rel=1e-5)
+    assert counter.frame_count == 2

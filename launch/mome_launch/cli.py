@@ -13,6 +13,7 @@ from mome_launch.commands.bench_model import (
     bench_decode,
     bench_exchange,
     bench_inference,
+    bench_memory,
     bench_score,
     bench_train,
 )
@@ -68,6 +69,7 @@ def main() -> None:
     bench.command("decode", context_settings=_WITH_SETTINGS)(bench_decode)
     bench.command("exchange", context_settings=_WITH_SETTINGS)(bench_exchange)
     bench.command("score", context_settings=_WITH_SETTINGS)(bench_score)
+    bench.command("memory", context_settings=_WITH_SETTINGS)(bench_memory)
     bench.command("inference")(bench_inference)
     bench.command("bank")(bench_bank)
     bench.command("data")(bench_data)

@@ -15,6 +15,9 @@ from variants import EVERYTHING, random_model
 pytestmark = pytest.mark.gpu
 SHAPE = {"model__layers": 2, "model__width": 256, "model__head_dim": 128, "train__micro_rows": 6}
 MODELS = {"mome": SHAPE, "moe": SHAPE | {"moe__experts": 4, "memory__rows": "bigram", "model__tied": True}}
+MODELS["llama"] = SHAPE | {"model__backbone": "llama", "model__kv_heads": 1, "memory__router": "value"}
+MODELS["stem"] = SHAPE | {"model__backbone": "qwen3", "memory__kind": "stem"}
+MODELS["bank"] = SHAPE | {"bank__mode": "content", "bank__entries": 900, "bank__every": 1, "bank__layers": "0"}
 DEFAULTS = {"run__device": "auto", "train__dtype": "auto", "train__compile": "auto"}
 
 
@@ -38,7 +41,9 @@ def test_an_fp32_step_equals_the_cpus(data, tmp_path, model):
     assert [difference for difference in differences if not difference.equal] == []
 
 
-@pytest.mark.parametrize(("model", "starve"), [("mome", False), ("moe", False), ("moe", True)])
+@pytest.mark.parametrize(
+    ("model", "starve"), [("mome", False), ("moe", False), ("moe", True), ("llama", False), ("stem", False)]
+)
 def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve):
     session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve, **DEFAULTS)
     backend = session.trainer.backend

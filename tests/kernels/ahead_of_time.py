@@ -28,6 +28,7 @@ class Compiled(NamedTuple):
     registers: int
     spill_bytes: int
     shared_bytes: int
+    load_bits: list[int]  # the width of each instruction that loads from global memory
 
 
 def compile_launches(launches, capability):
@@ -72,7 +73,9 @@ def describe(binary):
         cubin.write_bytes(binary.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return Compiled(binary.name, registers, stack, binary.metadata.shared)
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", binary.asm["ptx"])
+    widths = [int(count or 1) * int(bits) for count, bits in loads]
+    return Compiled(binary.name, registers, stack, binary.metadata.shared, widths)
 
 
 if __name__ == "__main__":

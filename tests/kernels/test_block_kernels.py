@@ -103,8 +103,8 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def portable_launches():
     picks.pick_slots(meta(4096, 6, 48), meta(4096, dtype=torch.int32), 1000, 2)
-    for with_grad in (False, True):
-        loss.capped_cross_entropy(meta(4096, 32768), meta(4096, dtype=torch.int32), 32768, 15.0, with_grad)
+    for cap, with_grad in [(15.0, False), (15.0, True), (0.0, False), (0.0, True)]:
+        loss.capped_cross_entropy(meta(4096, 32768), meta(4096, dtype=torch.int32), 32768, cap, with_grad)
     for heads, rest in [(6, 0), (6, 64), (12, 192)]:
         product, cos, head = meta(2, 2048, 3 * heads * 128 + rest), meta(2048, 1, 64), meta(2, 2048, heads, 128)
         rotary.rotary_forward(product, cos, cos, heads, heads, 1e-7)
@@ -121,5 +121,5 @@ def hopper_launches():
 @pytest.mark.parametrize("capability", SHARED_MEMORY_LIMIT)
 def test_they_compile_without_spills(capability):
     kernels = compile_launches(hopper_launches if capability == 90 else portable_launches, capability)
-    assert len(kernels) == (13 if capability == 90 else 9)
+    assert len(kernels) == (15 if capability == 90 else 11)
     assert [k for k in kernels if k.spill_bytes or k.shared_bytes > SHARED_MEMORY_LIMIT[capability]] == []

@@ -59,6 +59,9 @@ def test_no_spills_at_the_papers_shapes(capability):
     assert sum(kernel.name == "_read_backward_kernel" for kernel in kernels) == len(PAPER_SHAPES)
     assert [kernel for kernel in kernels if kernel.spill_bytes] == []
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY_LIMIT[capability]
+    # Rows of values and tables must travel 16 bytes at a time, or the bandwidth is out of reach.
+    moving_rows = ("_read_forward_kernel", "_read_backward_kernel", "_table_update_kernel", "_move_rows_kernel")
+    assert [kernel for kernel in kernels if kernel.name in moving_rows and max(kernel.load_bits) < 128] == []
 
 
 def test_sizes_and_rates_cause_no_recompilation():

@@ -1,25 +1,31 @@
 """One table's part of a training step, without the backbone: plan, fetch, read, return and update."""
 
+import copy
 import math
 import statistics
-import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 
 from megatron_mome.architecture import model_config
-from megatron_mome.backend import Backend
+from megatron_mome.backend import Backend, choose_backend
 from megatron_mome.model.init import initialise_rows
-from megatron_mome.model.memory import memory_for
+from megatron_mome.model.memory import Lookup, memory_for
+from megatron_mome.model.rows import token_rows
 from megatron_mome.optim.schedule import Schedule
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import ParallelSettings, Settings
-from megatron_mome.training.batches import Batcher
+from megatron_mome.training.batches import Batch, Batcher
 from megatron_mome.training.build import build_tables
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
+from mome_launch.bench.kernel_read import authors_read
+from mome_launch.bench.timing import compared, take_turns
 from mome_launch.hardware import device_name, peak_memory, reset_peak_memory
 from mome_launch.run import join
 
@@ -55,36 +61,68 @@ def time_exchange(settings: Settings, dataset: Dataset, steps: int) -> dict[str,
     return {"device": device, "torch": torch.__version__, "results": rows} if world.rank == 0 else None
 
 
+def time_memory(settings: Settings, dataset: Dataset, rounds: int) -> dict[str, Any]:
+    """On one device, beside the authors' formulation with a dense gradient and PyTorch's fused AdamW."""
+    settings = replace(settings, train=replace(settings.train, compile="false"), parallel=ParallelSettings())
+    work = TableWork(settings, dataset, World(), backend := choose_backend(settings))
+    seconds = take_turns({"ours": work.step, "plain": work.authors_step()}, rounds, backend.device)
+    tokens = settings.train.batch_rows * dataset.seq_len
+    row = compared(f"one table {list(work.table.shape)}, {tokens:,} tokens a step", seconds)
+    return {"device": device_name(backend.device), "torch": torch.__version__, "results": [row]}
+
+
 def _run(settings: Settings, dataset: Dataset, steps: int, world: World, backend: Backend) -> tuple[float, int, float]:
     """This rank's bytes sent per step, its peak memory over what it held before, and its median step."""
-    config = model_config(settings, dataset.vocab_size, dataset.seq_len)
-    layout, schedule = Layout(settings, config, world), Schedule(settings, config)
-    config = replace(config, layers=1, memory_at=(), router="hidden")
     before = reset_peak_memory(backend.device)
-    ((name, table),) = build_tables(settings, config, layout, backend).items()
-    initialise_rows(table.weight, table.owned.start, table.shape, name, config, settings.run.seed)
-    groups = torch.arange(config.vocab_size) // config.group_size
-    batcher = Batcher(settings.train.batch_rows, config, [table.readers], layout, backend, groups)
-    order = SampleOrder(dataset.train, settings.run.seed)
-    memory = memory_for(config, backend.kernels.ops.read).to(backend.device)
-    torch.nn.init.zeros_(memory.router_bias)
+    work = TableWork(settings, dataset, world, backend)
+    seconds = take_turns({"step": work.step}, steps, backend.device, warm_up=0)["step"]
+    sent = work.layout.table_group.traffic.sent + work.layout.table_replicas.traffic.sent
+    return sent / steps, peak_memory(backend.device) - before, seconds
 
-    # Random logits spread the picks evenly, which is the worst case for slot fetches.
-    tokens, generator = layout.micro_rows * config.context, torch.Generator(backend.device).manual_seed(world.rank)
-    values = torch.randn(tokens, config.kv_heads, table.shape[2], generator=generator, device=backend.device).to(
-        backend.dtype
-    )
-    logits = torch.randn(tokens, config.kv_heads * (config.slots + 1), generator=generator, device=backend.device)
-    seconds = []
-    for step in range(steps):
-        started, samples = time.perf_counter(), batcher.samples(step)
-        plan = batcher.prepare(dataset.train.rows(order.rows(samples.start, samples.stop))).plan
-        table.fetch(plan, with_grad=True)
-        for rows in plan.micro_batches:
-            memory.inject(values, logits, table.lookups(rows, 1)[0]).backward(values)
-        table.return_grad()
-        table.update(step=step + 1, **schedule.adam("table", 0))
-        torch.get_device_module(backend.device).synchronize()
-        seconds.append(time.perf_counter() - started)
-    sent = layout.table_group.traffic.sent + layout.table_replicas.traffic.sent
-    return sent / steps, peak_memory(backend.device) - before, statistics.median(seconds)
+
+class TableWork:
+    def __init__(self, settings: Settings, dataset: Dataset, world: World, backend: Backend) -> None:
+        config = model_config(settings, dataset.vocab_size, dataset.seq_len)
+        self.layout, self._rule = Layout(settings, config, world), Schedule(settings, config).adam("table", 0)
+        config = replace(config, layers=1, memory_at=(), router="hidden")
+        ((name, self.table),) = build_tables(settings, config, self.layout, backend).items()
+        initialise_rows(self.table.weight, self.table.owned.start, self.table.shape, name, config, settings.run.seed)
+        groups = torch.arange(config.vocab_size) // config.group_size
+        self._batcher = Batcher(settings.train.batch_rows, config, [self.table.readers], self.layout, backend, groups)
+        self._split, self._order, self._steps = dataset.train, SampleOrder(dataset.train, settings.run.seed), count()
+        self._memory = memory_for(config, backend.kernels.ops.read).to(backend.device)
+        torch.nn.init.zeros_(self._memory.router_bias)
+        # Random logits spread the picks evenly, which is the worst case for slot fetches.
+        normal = partial(
+            torch.randn, generator=torch.Generator(backend.device).manual_seed(world.rank), device=backend.device
+        )
+        tokens = self.layout.micro_rows * config.context
+        self._values = normal(tokens, config.kv_heads, self.table.shape[2]).to(backend.dtype)
+        self._logits = normal(tokens, config.kv_heads * (config.slots + 1))
+
+    def step(self) -> None:
+        batch = self._batch(step := next(self._steps))
+        self.table.fetch(batch.plan, with_grad=True)
+        for rows in batch.plan.micro_batches:
+            self._memory.inject(self._values, self._logits, self.table.lookups(rows, 1)[0]).backward(self._values)
+        self.table.return_grad()
+        self.table.update(step=step + 1, **self._rule)
+
+    def authors_step(self) -> Callable[[], None]:
+        table = torch.nn.Parameter(self.table.weight.to(self._values.dtype, copy=True))
+        optimizer, memory = torch.optim.AdamW([table], fused=True, **self._rule), copy.copy(self._memory)
+        memory.read = lambda *arguments: authors_read(*arguments[:-1])
+        config, groups = self._batcher.config, self._batcher.groups
+        rows = token_rows(self._batch(0).inputs.cpu(), config, groups=groups).flatten(1).to(table.device)
+
+        def step() -> None:
+            for micro_batch in rows:
+                memory.inject(self._values, self._logits, Lookup(table, micro_batch)).backward(self._values)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def _batch(self, step: int) -> Batch:
+        samples = self._batcher.samples(step)
+        return self._batcher.prepare(self._split.rows(self._order.rows(samples.start, samples.stop)))

@@ -17,7 +17,7 @@ from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
 from megatron_mome.parallel.world import World
 from mome_checkpoints.export import export_model
-from mome_launch.bench.timing import take_turns
+from mome_launch.bench.timing import compared, take_turns
 from mome_launch.hardware import device_name
 from mome_launch.models import OwnModel
 
@@ -47,10 +47,7 @@ def time_inference(model: OwnModel, tasks: Sequence[Task], rounds: int, backend:
             "plain": partial(_item_by_item, model, tasks),
         }
         timed["CORE, against item by item"] = take_turns(actions, 1, backend.device, warm_up=0)
-    rows = [
-        {"work": work, "ours_s": spent["ours"], "plain_s": spent["plain"], "speedup": spent["plain"] / spent["ours"]}
-        for work, spent in timed.items()
-    ]
+    rows = [compared(work, spent) for work, spent in timed.items()]
     return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
 
 

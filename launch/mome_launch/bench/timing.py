@@ -74,3 +74,9 @@ def take_turns(
             torch.get_device_module(device).synchronize()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(spent[warm_up:]) for name, spent in seconds.items()}
+
+
+def compared(work: str, seconds: Mapping[str, float]) -> dict[str, object]:
+    """A row of results, from the times of `ours` and `plain`."""
+    ours, plain = seconds["ours"], seconds["plain"]
+    return {"work": work, "ours_s": ours, "plain_s": plain, "speedup": plain / ours}

@@ -1,6 +1,6 @@
-"""`mome bench` for whole models: train, score, decode, exchange, inference and bank."""
+"""`mome bench` for whole models: train, score, decode, exchange, memory, inference and bank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -110,6 +110,22 @@ def bench_exchange(
         _report(result, as_json)
 
 
+def bench_memory(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [--section.key VALUE ...]")] = None,
+    data: Data = None,
+    rounds: Rounds = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time all that one MoME table adds to a training step, beside the authors' formulation with dense AdamW."""
+    settings, *others = _load(arguments, ["d12_mome_c1_m6"]).values()
+    if others or settings.memory.kind != "mome":
+        raise SettingsError("mome bench memory needs one recipe with MoME.")
+    from mome_launch.bench.exchange import time_memory
+    from mome_launch.bench.text import bench_dataset
+
+    _report(time_memory(settings, bench_dataset(data), rounds), as_json)
+
+
 def bench_inference(
     model: Model,
     core: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Also time CORE.")] = None,
@@ -156,9 +172,9 @@ def bench_bank(
     )
 
 
-def _load(arguments: list[str] | None) -> dict[str, Settings]:
+def _load(arguments: list[str] | None, defaults: Sequence[str] = ("d12_base", "d12_mome_c1_m6")) -> dict[str, Settings]:
     names, overrides = split_arguments(arguments or [])
-    return {name: load_recipe(name, overrides) for name in names or ["d12_base", "d12_mome_c1_m6"]}
+    return {name: load_recipe(name, overrides) for name in names or defaults}
 
 
 def _report(result: dict[str, Any], as_json: bool) -> None:
