@@ -82,7 +82,10 @@ def _table_records(path: Path, lines: Iterator[str], columns: Columns) -> Iterat
             raise DataError(f"{path} begins with {top}. Name its columns {', '.join(columns)}, or keep only those.")
         rows, places, width, names = chain([(number, top)], rows), list(range(len(columns))), len(columns), []
     for number, row in rows if top else ():
-        if any(row[width:]) or len(row) <= max(place or 0 for place in places):
+        if None not in _find(plain := [_plain(field) for field in row], columns):
+            if plain != names:  # files that were joined repeat their header
+                raise DataError(f"Line {number} of {path} is a header. Remove the lines above it.")
+        elif any(row[width:]) or len(row) <= max(place or 0 for place in places):
             yield Record(number, [], problem=f"it has {len(row)} columns, not {width}")
         else:
             source = dict(zip(names, row, strict=False)).get("source", "")

@@ -86,8 +86,13 @@ class BankKeeper:
         self.mean_queries = torch.zeros(len(self.remembered), KEY_WIDTH)
 
     def state(self) -> dict[str, Shard]:
-        tensors = {ENTRIES: self.bank.entries, ORIGINS: self.origins, SOURCES: self.sources, "bank.usage": self.usage}
-        tensors |= {"bank.remembered": self.remembered, "bank.mean_queries": self.mean_queries}
+        tensors = {ENTRIES: self.bank.entries, ORIGINS: self.origins, SOURCES: self.sources}
+        if self.decides:
+            tensors |= {
+                "bank.usage": self.usage,
+                "bank.remembered": self.remembered,
+                "bank.mean_queries": self.mean_queries,
+            }
         return {name: Shard.whole(tensor, self.decides) for name, tensor in tensors.items()}
 
     def stock(self, facts: FactSet | None, tokenizer: Tokenizer) -> None:

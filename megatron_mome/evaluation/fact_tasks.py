@@ -2,14 +2,16 @@
 
 import math
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from megatron_mome.bank.answering import Answer, Question, answer_all, draft_losses
 from megatron_mome.bank.entries import Entry, Ids
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.bank.questions import Wording, Wordings
+from megatron_mome.evaluation.retriever import Retriever
 from megatron_mome.model.bank_choice import FORCE
 from megatron_mome.model.transformer import Transformer
 
@@ -31,7 +33,7 @@ class Examiner:
         self.values: dict[Ids, list[Ids]] = defaultdict(list)
         for entry in facts.entries:
             self.values[entry.relation].append(entry.value)
-        self._retriever = CueRetriever(facts.entries) if model.config.bank == "prompt" else None
+        self._retriever = cache(partial(Retriever, facts.entries))
 
     def sample(self, held_out: bool) -> list[Entry]:
         """The same for any bank that holds this many, since `FactSet.at_most` keeps the first."""
@@ -43,8 +45,12 @@ class Examiner:
 
     def question(self, entry: Entry, wording: Wording, draft: Ids, oracle: Entry | None = None) -> Question:
         prompt = wording.prompt(entry)
-        if self._retriever:
-            prompt = self.wordings.retrieved(oracle or self._retriever.best(prompt)) + prompt
+        if self.model.config.bank == "prompt":
+            # By the fields that the question gives.
+            fields = (
+                (0, 2) if wording == self.wordings.plain["relation"] else (0, 1, 2) if 2 in wording.parts else (0, 1)
+            )
+            prompt = self.wordings.retrieved(oracle or self._retriever(fields).best(prompt)) + prompt
         action = FORCE if oracle and self.model.config.bank in ("content", "slot") else 0
         return Question([*self.wordings.end, *prompt], draft, action, oracle if action else None)
 
@@ -156,32 +162,3 @@ def _hit_rates(model: Transformer, entries: list[Entry], answers: list[Answer], 
         }
         for layer in (hits[0] if hits else ())
     }
-
-
-class CueRetriever:
-    """BM25 over the tokens of subjects and relations, for the control that has its fact in the prompt."""
-
-    _K1, _B, _MOST_LISTED = 1.2, 0.75, 2000
-
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries, self._holders = entries, defaultdict(list)
-        for index, entry in enumerate(entries):
-            for token in {*entry.subject, *entry.relation}:
-                self._holders[token].append(index)
-        self._mean_length = sum(len(entry.subject + entry.relation) for entry in entries) / len(entries)
-
-    def best(self, prompt: Sequence[int]) -> Entry | None:
-        """Among the entries that share one of the prompt's rarer tokens."""
-        held = {token: len(self._holders[token]) for token in prompt if token in self._holders}
-        rarity = {
-            token: math.log(1 + (len(self._entries) - count + 0.5) / (count + 0.5)) for token, count in held.items()
-        }
-        rare = [token for token in held if held[token] <= max(self._MOST_LISTED, min(held.values()))]
-
-        def score(index: int) -> float:
-            tokens = self._entries[index].subject + self._entries[index].relation
-            damping = self._K1 * (1 - self._B + self._B * len(tokens) / self._mean_length)
-            return sum(rarity.get(token, 0) * count / (count + damping) for token, count in Counter(tokens).items())
-
-        found = sorted({index for token in rare for index in self._holders[token]})
-        return self._entries[max(found, key=score)] if found else None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .bank import FIELDS, Bank, Described
 from .bank_codes import KEY_WIDTH, best_pairs, gumbel_noise
 from .bank_search import CANDIDATES, Query, candidates, ranks
-from .bank_window import Window
+from .bank_window import Window, clarity_of
 from .config import ModelConfig
 from .memory import weight
 
@@ -125,7 +125,7 @@ class ContentChoice(nn.Module):
         guide: Guide | None,
         rules: Rules,
     ) -> Choice:
-        query = self._query(state, marks, window, bank.index.codes)
+        query = self._query(state, marks, window, bank, training=rules.loss_scale > 0)
         with torch.no_grad():
             rows, ids = candidates(query, bank, self.probes, *_barred(guide, bank))
         # Column 0 is the null entry, 1 the guide's, and the candidates follow, best first.
@@ -160,17 +160,22 @@ class ContentChoice(nn.Module):
                 losses = losses.index_add(0, guided, 1 - query.score(guided, own, spelt_out=0))
         return Choice(ids[chosen], entries[chosen], query.halves[:, 0], soft, losses)
 
-    def _query(self, state: Tensor, marks: Tensor, window: Window, codes: Tensor) -> Query:
+    def _query(self, state: Tensor, marks: Tensor, window: Window, bank: Bank, training: bool) -> Query:
         seen = marks.index_select(0, window.keys.flatten()).unflatten(0, window.keys.shape)
         asking = F.linear(state, self.gate_query).float().unflatten(1, (2, GATE_WIDTH)) * GATE_WIDTH**-0.5
         gates = (asking @ seen[..., :GATE_WIDTH].mT + seen[..., GATE_WIDTH:].mT).float().sigmoid()
         gates = gates * (window.tokens >= 0)[:, None]
         tokens = window.tokens.clamp(min=0).repeat_interleave(2, 0)
-        sums = F.embedding_bag(tokens, codes, mode="sum", per_sample_weights=gates.flatten(0, 1))
+        sums = F.embedding_bag(tokens, bank.index.codes, mode="sum", per_sample_weights=gates.flatten(0, 1))
         # A wording need not hold the relation's own tokens, so the model may also state its key outright.
         stated, by_value = F.linear(state, self.relation_query).float().split([KEY_WIDTH, 1], 1)
         halves = sums.unflatten(0, (len(state), 2)) + F.pad(stated[:, None], (0, 0, 1, 0))
-        return Query(F.normalize(halves, dim=2, eps=1e-3), by_value[:, 0].sigmoid(), window)
+        clarity = (
+            gates.new_zeros(len(gates))
+            if training
+            else clarity_of(gates[:, 0].detach(), bank.entries.shape[1] - FIELDS)
+        )
+        return Query(F.normalize(halves, dim=2, eps=1e-3), by_value[:, 0].sigmoid(), clarity, window)
 
     def _losses(self, scores: Tensor, shares: Tensor, guide: Guide | None, rules: Rules) -> Tensor:
         known = torch.cat([scores[:, :1].detach(), scores[:, 1:].nan_to_num(neginf=0)], 1)

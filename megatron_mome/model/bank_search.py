@@ -15,15 +15,19 @@ _SCANNED_AT_ONCE = 2**24
 # A field that the context spells out gets this share of the way from its cosine to 1, so that gates which a new wording
 # confuses do not lose it. The rest still tells "New York" from "York".
 _SPELT_OUT = 0.7
+_UNCLEAR, _CLEAR, _STRICTNESS = 0.93, 0.98, 8
 
 
 class Query(NamedTuple):
     halves: Tensor  # [positions, 2, KEY_WIDTH]: unit vectors for the subject and the relation
     by_value: Tensor  # [positions]: how far a fact is known by its value, and not by its relation
+    clarity: Tensor  # [positions]: how nearly the subject's gates mark one span; 0 while they are being trained
     window: Window
 
     def part(self, rows: slice) -> "Query":
-        return Query(self.halves[rows], self.by_value[rows], Window(*(field[rows] for field in self.window)))
+        return Query(
+            self.halves[rows], self.by_value[rows], self.clarity[rows], Window(*(field[rows] for field in self.window))
+        )
 
     def score(self, rows: Tensor, found: Described, spelt_out: float = _SPELT_OUT) -> Tensor:
         """At most 1, for each pair of a position and an entry. A span of text has only its subject to go by."""
@@ -31,8 +35,12 @@ class Query(NamedTuple):
         facts, named = found.lengths[:, 1] > 0, cosines.new_zeros(len(rows), FIELDS)
         named[facts] = self.window.holds(rows[facts], found.hashes[facts], found.lengths[facts]).float()
         subject, relation = (cosines + (1 - cosines) * spelt_out * named[:, :2]).unbind(1)
+        # Where one span is clearly the subject, a namesake that is spelt inside it or beside it is not.
+        clarity = self.clarity[rows]
+        strict = (cosines[:, 0] / clarity.clamp(min=_UNCLEAR)).clamp(0, 1) ** _STRICTNESS
+        of_fact = torch.lerp(subject, strict, ((clarity - _UNCLEAR) / (_CLEAR - _UNCLEAR)).clamp(0, 1))
         return torch.where(
-            facts, (subject + torch.lerp(relation, named[:, 2], self.by_value.index_select(0, rows))) / 2, subject
+            facts, (of_fact + torch.lerp(relation, named[:, 2], self.by_value.index_select(0, rows))) / 2, subject
         )
 
 

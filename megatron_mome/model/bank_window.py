@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .bank_codes import running_hashes, span_hashes
@@ -50,3 +51,12 @@ def window_of(tokens: Tensor, seq: int, at: Tensor, gaps: Tensor | None, start_i
     unused = min(width - 1, int(outside.all(0).sum()))
     seen = seen.masked_fill(outside, NO_TOKEN)[:, unused:]
     return Window(flat[:, unused:], seen, running_hashes(seen))
+
+
+def clarity_of(gates: Tensor, longest: int) -> Tensor:
+    """The cosine of gates [positions, width] with the one span of up to `longest` tokens that fits them best."""
+    longest = min(longest, gates.shape[1])
+    totals = F.pad(F.pad(gates.cumsum(1), (1, 0)), (0, longest - 1))
+    sums = totals[:, 1:].unfold(1, longest, 1) - totals[:, : gates.shape[1], None]
+    lengths = torch.arange(1, longest + 1, device=gates.device)
+    return (sums * lengths.rsqrt()).amax((1, 2)) / gates.norm(dim=1).clamp(min=1e-6)

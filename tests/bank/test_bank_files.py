@@ -14,6 +14,7 @@ SAVED = {
     "plain.csv": CSV,
     "windows.CSV": "\ufeff Subject ,Relation,Object\r\n" + CSV.replace("\n", "\r\n") + ",,\r\n\r\n",
     "mac.csv": CSV.replace("\n", "\r"),
+    "joined.csv": "".join(f"subject,relation,value\n{line}\n" for line in CSV.splitlines()),
     "european.csv": 'sep=;\nCafe\u0301, Old;size;"12"" wide";\nNA; code ;007;',
     "reordered.tsv": 'note\tvalue\tsubject\trelation\nx\t12" wide\tCafé,\u00a0Old\tsize\n\t"007"\tNA\tcode',
     "rows.jsonl.gz": '{"head": "Café, Old", "relation": "size", "tail": ["12\\" wide"]}\n\n'
@@ -40,6 +41,7 @@ def test_files_as_users_save_them_give_the_same_facts(tmp_path, name):
         ("open.csv", 'a,b,c\nd,e,"f\ng,h,i\n', "After line 1 .* quotes"),
         ("four.csv", "country,code,capital,size\n", "Name its columns"),
         ("typo.csv", "subject,relaton,value\n", "Name its columns"),
+        ("title.csv", "My facts,,\nvalue,relation,subject\n", "Line 2 .* is a header"),
         ("array.json", '[{"subject": "a"}]', "Line 1 .* not one JSON object"),
         ("book.xlsx", "", "Save it as"),
     ],
