@@ -31,7 +31,7 @@ gpu: install
 # The other GPU rows of docs/performance.md.
 targets: install
 	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 $(BENCH)
-	$(RUN) mome_launch bench train d24_mome_100b --no-hidden $(BENCH)
+	$(RUN) mome_launch bench train d24_mome_100b --train.micro_rows 8 --no-hidden $(BENCH)
 	$(RUN) mome_launch bench train d24_moe_mome_100b --no-hidden $(BENCH)
 	$(RUN) mome_launch bench score d24_vembedding d24_mome --train.batch_rows 32 $(BENCH)
 	$(RUN) mome_launch bench decode 350m_base 350m_mome_a2_5 --memory.layers 1,15 $(BENCH)

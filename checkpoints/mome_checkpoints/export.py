@@ -55,6 +55,7 @@ def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes
         generation = _write_tokenizer(source, folder)
         token_ids = {key: value for key, value in generation.items() if key.endswith("_id")}
         described = to_stock_config(config) if is_stock(config) else _own_config(config)
+        described |= {"facts_fingerprint": source.facts_fingerprint} if config.bank else {}
         _write_json(folder / CONFIG, described | {"bos_token_id": None, **token_ids, "dtype": type_name})
         _write_json(folder / "generation_config.json", generation)
         if not is_stock(config):

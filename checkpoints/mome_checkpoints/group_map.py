@@ -8,7 +8,6 @@ import numpy as np
 
 from mome_checkpoints.conventions import read_json
 from mome_checkpoints.errors import CheckpointError
-from mome_data.files import fingerprint
 from mome_data.tokenizer import Tokenizer
 
 _FORMAT = "nanochat_slot_map_v1"
@@ -21,7 +20,7 @@ def write_groups(path: Path, groups: Sequence[Sequence[int]], tokenizer: Tokeniz
         "slot_vocab_size": len(groups),
         "slot_factor": len(groups[0]),
         "tokenizer": {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id},
-        "metadata": {"vocabulary": vocabulary_fingerprint(tokenizer)},
+        "metadata": {"vocabulary": tokenizer.vocabulary_fingerprint},
         "slots": [
             {"slot_id": row, "token_ids": tokens, "token_texts": [tokenizer.decode([token]) for token in tokens]}
             for row, tokens in enumerate(groups)
@@ -42,7 +41,7 @@ def read_groups(path: Path, vocab_size: int, group_size: int, tokenizer: Tokeniz
         made_for = (content.get("metadata") or {}).get("vocabulary")
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is not a whole map of token groups ({error!r}).") from error
-    if made_for not in (None, vocabulary_fingerprint(tokenizer)):
+    if made_for not in (None, tokenizer.vocabulary_fingerprint):
         raise CheckpointError(f"{path} was made for another tokenizer. Make a map with `mome groups` for this one.")
     if not np.array_equal(np.sort(tokens), np.arange(vocab_size)):
         hint = f" Set model.vocab_size={len(tokens)}, as its reference model has." if len(tokens) > vocab_size else ""
@@ -54,8 +53,3 @@ def read_groups(path: Path, vocab_size: int, group_size: int, tokenizer: Tokeniz
     group_of = np.empty(vocab_size, np.int32)
     group_of[tokens] = np.repeat(np.arange(len(groups)), list(map(len, groups)))
     return group_of
-
-
-def vocabulary_fingerprint(tokenizer: Tokenizer) -> str:
-    """The same for two files whose ids spell the same bytes, however else they differ."""
-    return fingerprint(repr([tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]).encode())

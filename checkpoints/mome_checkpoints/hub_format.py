@@ -79,7 +79,9 @@ def open_folder(folder: Path, name: str) -> HubSource:
     for file in files:
         with _opened(folder / file, "numpy") as stored:
             tensors |= {key: (folder / file, tuple(stored.get_slice(key).get_shape())) for key in stored.keys()}  # noqa: SIM118
-    return HubSource(name, config, read_conventions(folder), folder, tensors)
+    return HubSource(
+        name, config, read_conventions(folder), folder, tensors, facts_fingerprint=stated.get("facts_fingerprint", "")
+    )
 
 
 @contextmanager

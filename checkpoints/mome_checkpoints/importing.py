@@ -27,7 +27,9 @@ def import_model(source: ModelSource, out: Path) -> None:
             f"The tokenizer has {tokenizer.vocab_size:,} tokens, and {source.name} only {config.vocab_size:,}."
         )
     settings = build_settings(shape_settings(config)).flat()
-    provenance = Provenance(0, 0, asdict(config), "", tokenizer.fingerprint, source.conventions)
+    provenance = Provenance(
+        0, 0, asdict(config), "", tokenizer.fingerprint, source.conventions, source.facts_fingerprint
+    )
     weights = {weight.name: Shard.whole(cast(Tensor, weight)) for weight in streamed_weights(source)}
     # In files of its own, which an edit replaces.
     groups = {"bank": {ENTRIES: weights.pop(ENTRIES)} if ENTRIES in weights else {}, "weights": weights}

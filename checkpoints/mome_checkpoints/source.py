@@ -22,6 +22,7 @@ class ModelSource(ABC):
     config: ModelConfig
     # A pretrained model's chat template, special tokens and generation settings: see `conventions.py`.
     conventions: dict[str, Any]
+    facts_fingerprint: str = field(default="", kw_only=True)  # of the facts that its bank has already taken in
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -39,7 +40,8 @@ class CheckpointSource(ModelSource):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "CheckpointSource":
         provenance = checkpoint.provenance
-        return cls(str(checkpoint.folder), ModelConfig(**provenance.model), provenance.conventions, checkpoint)
+        described = str(checkpoint.folder), ModelConfig(**provenance.model), provenance.conventions
+        return cls(*described, checkpoint, facts_fingerprint=provenance.facts_fingerprint)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.checkpoint.verified(TOKENIZER))

@@ -131,6 +131,14 @@ class Tokenizer:
         return self._byte_lengths.copy()
 
     @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """The same for two files whose ids spell the same bytes, however else they differ."""
+        return fingerprint(repr(self._token_bytes).encode())
+
+    def agrees_with(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self._token_bytes == other._token_bytes
+
+    @cached_property
     def _bulk_encoder(self) -> Encoder:
         return fastest_encoder(self._spec, self._encoder)
 

@@ -15,7 +15,7 @@ from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
-from mome_checkpoints.group_map import read_groups, vocabulary_fingerprint
+from mome_checkpoints.group_map import read_groups
 from mome_checkpoints.lock import LOCK, was_locked
 from mome_checkpoints.manifest import MANIFEST, Checkpoint
 from mome_checkpoints.open_model import open_model
@@ -61,7 +61,7 @@ def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
     facts = open_facts(settings)
     assert facts is not None
     dataset = dataset or Dataset(facts_folder(settings) / TEXT)
-    if vocabulary_fingerprint(facts.tokenizer) != vocabulary_fingerprint(Tokenizer.load(dataset.tokenizer_path)):
+    if not facts.tokenizer.agrees_with(Tokenizer.load(dataset.tokenizer_path)):
         raise SettingsError(
             f"bank.path={settings.bank.path} has another tokenizer than the data. "
             f"Use `mome bank build --tokenizer {dataset.tokenizer_path}`."
@@ -96,7 +96,7 @@ def given_groups(settings: Settings, config: ModelConfig, dataset: Dataset) -> n
 def _fitting_source(name: str, config: ModelConfig, dataset: Dataset) -> ModelSource:
     source = open_model(name)
     problem = f"run.init_from={name} does not fit this run"
-    if vocabulary_fingerprint(source.tokenizer()) != vocabulary_fingerprint(Tokenizer.load(dataset.tokenizer_path)):
+    if not source.tokenizer().agrees_with(Tokenizer.load(dataset.tokenizer_path)):
         raise SettingsError(f"{problem}: its tokenizer differs. Use `mome prepare --tokenizer {source.name}`.")
     before = shape_settings(source.config)
     if source.config.memory_kind == "none" and config.baseline != "stem":  # any other can start with no effect

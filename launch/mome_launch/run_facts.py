@@ -11,7 +11,6 @@ from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.settings.bank import PYTHON_FACTS
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
-from mome_checkpoints.group_map import vocabulary_fingerprint
 from mome_checkpoints.run_folder import RunFolder
 from mome_data.files import fingerprint
 from mome_data.tokenizer import Tokenizer
@@ -37,8 +36,11 @@ def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
         if folder.exists():
-            tokenizers = [Tokenizer.find(each) for each in (folder, tokenizer or folder)]
-            if RunFolder(folder.parent).steps() or len(set(map(vocabulary_fingerprint, tokenizers))) == 1:
+            if (
+                RunFolder(folder.parent).steps()
+                or not tokenizer
+                or Tokenizer.find(folder).agrees_with(Tokenizer.find(tokenizer))
+            ):
                 return
             shutil.rmtree(folder)  # left by an attempt with other settings
         if settings.bank.path == PYTHON_FACTS:

@@ -20,7 +20,6 @@ from megatron_mome.evaluation.fact_edits import crowd_with_namesakes, edit_score
 from megatron_mome.evaluation.fact_tasks import Examiner, paper_tasks
 from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
 from megatron_mome.parallel.world import World, join_world
-from mome_checkpoints.group_map import vocabulary_fingerprint
 from mome_data.dataset import Dataset
 from mome_data.errors import DataError
 from mome_data.manifest import MANIFEST_NAME
@@ -89,7 +88,7 @@ def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[Te
         Tokenizer.load(dataset.tokenizer_path),
         dataset.train if path == folder / "train" else dataset.val,
     )
-    if not isinstance(model.codec, Tokenizer) or len({*map(vocabulary_fingerprint, (model.codec, tokenizer))}) > 1:
+    if not tokenizer.agrees_with(model.codec):
         raise DataError(f"{folder} holds the tokens of another tokenizer than the model's; give the text itself.")
     if split is None or text.seq_len not in (None, dataset.seq_len):
         raise DataError(f"{folder} has no validation rows of that length; give {folder / 'train'}, or the text itself.")
@@ -105,7 +104,7 @@ def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[Te
 
 def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
     facts = FactSet.load(choice.folder)
-    if not isinstance(model, OwnModel) or len({*map(vocabulary_fingerprint, (model.codec, facts.tokenizer))}) > 1:
+    if not isinstance(model, OwnModel) or not facts.tokenizer.agrees_with(model.codec):
         raise DataError(f"{choice.folder} was built with another tokenizer than the model's.")
     bank, mode = model.module.bank, model.module.config.bank
     editable = bank is not None and mode != "prompt"

@@ -181,7 +181,7 @@ class Session:
             )
         if not start.checkpoint:
             # The same facts again would bring back those that were deleted since.
-            known = checkpoint and self.facts and checkpoint.provenance.facts_fingerprint == self.facts.fingerprint
+            known = source and self.facts and source.facts_fingerprint == self.facts.fingerprint
             keeper.stock(None if known else self.facts, self._tokenizer)
 
     def _given_groups(self) -> torch.Tensor:

@@ -68,8 +68,7 @@ class SlotCounts:
 
     def add(self, rows: Tensor, routes: Routes) -> None:
         """`routes` are [tokens, heads]."""
-        picked = torch.zeros_like(routes.router_logits, dtype=torch.int32).scatter_(-1, routes.slots, 1)
-        self._picks.index_add_(0, rows, picked)
+        self._picks.index_add_(0, rows, _picked(routes))
         self._reads.index_add_(0, rows, torch.ones_like(rows))
         self._gates += routes.gates.sum(0, dtype=torch.float64)
 
@@ -101,8 +100,7 @@ class _Favourites:
     def add(self, batch: Branches, routes: Routes) -> None:
         found = self._finder(batch)
         routes = routes[found.flatten()]
-        picked = torch.zeros_like(routes.router_logits).scatter_(-1, routes.slots, 1)
-        self._picks = self._picks + picked.sum((0, 2), dtype=torch.float64).cpu()
+        self._picks = self._picks + _picked(routes).sum((0, 2), dtype=torch.float64).cpu()
         for (row, place), by_layer in zip(found.nonzero().tolist(), routes.preferences.mean(2).tolist(), strict=True):
             self._mentions += 1
             real = batch.branch[row] == 0
@@ -139,3 +137,8 @@ class _Favourites:
             for outwards in (tokens[place::-1][:reach], tokens[place + 1 :][:_TOKENS_AFTER])
         )
         return tokenizer.decode(before[::-1]).removesuffix(self._finder.word), tokenizer.decode(after)
+
+
+def _picked(routes: Routes) -> Tensor:
+    """1 for each slot that is read."""
+    return torch.zeros_like(routes.router_logits, dtype=torch.int32).scatter_(-1, routes.slots, 1)

@@ -50,11 +50,8 @@ class BankEditor:
         for other in present:
             if other.relation != entry.relation and sorted(other.relation) == sorted(entry.relation):
                 raise DataError(f"Cannot write {fact}: {other.text(self.tokenizer)} has the same key. Reword either.")
-        subjects, relations, _ = self.bank.index.described.lengths.unbind(1)
-        # An empty entry or, in a full bank, a span of text.
-        for taken in (subjects, relations):
-            if not taken[free := int(taken.contiguous().argmin())]:
-                return self._write({free: entry})
+        if free := self.bank.room_for_facts(1).tolist():
+            return self._write({free[0]: entry})
         raise DataError(f"Cannot write {fact}: all {self.bank.capacity:,} entries hold facts. Delete one first.")
 
     def edit(self, fact: Fact, old: str | None = None) -> list[Change]:

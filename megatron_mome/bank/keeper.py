@@ -104,7 +104,7 @@ class BankKeeper:
         taken = entries[:-1, -2] > 0
         present = {Entry.of(row).cue for row in entries[:-1][taken].tolist()}
         new = [index for index, entry in enumerate(facts.entries) if entry.cue not in present]
-        places = (~taken).nonzero().flatten()[: len(new)]
+        places = self.bank.room_for_facts(len(new))
         if len(places) < len(new):
             raise SettingsError(f"The model's bank has room for {len(places):,} of bank.path's {len(new):,} new facts.")
         self.bank.write(places, torch.from_numpy(facts.rows[new]))

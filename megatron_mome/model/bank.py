@@ -76,6 +76,15 @@ class Bank(nn.Module):
     def forget_index(self, *_: object) -> None:
         self._index = None
 
+    def room_for_facts(self, count: int) -> Tensor:
+        """Up to `count` ids: empty entries and then, in a full bank, spans of text."""
+        subjects, relations, _ = (
+            self.entries[:-1, -FIELDS:] if self._index is None else self.index.described.lengths
+        ).unbind(1)
+        if count == 1 and not subjects[first := subjects.argmin()]:  # one write must not list a million places
+            return first[None]
+        return torch.cat([(subjects == 0).nonzero(), ((subjects > 0) & (relations == 0)).nonzero()])[:count, 0]
+
     def write(self, ids: Tensor, entries: Tensor) -> None:
         """Replace the distinct entries `ids`. The next forward pass sees them."""
         ids, entries = ids.to(self.entries.device), entries.to(self.entries)

@@ -1,4 +1,4 @@
-"""From a query to its best entries, in memory that does not depend on how crowded the bank is."""
+"""From a query to its best entries. Positions and pairs are taken in parts, to spare memory."""
 
 from typing import NamedTuple
 
@@ -56,7 +56,6 @@ def candidates(
             pairs = pairs[:, cues_of(described.hashes[pairs[1]]) != barred_cues[start + pairs[0]]]
         if places is not None and bank.origins is not None:
             pairs = pairs[:, ~cut_nearby(bank.origins[pairs[1]], places[start + pairs[0]])]
-        pairs = pairs[:, pairs[1].argsort()]
         scores = torch.cat([some.score(rows, described.take(ids)) for rows, ids in pairs.split(_PAIRS_AT_ONCE, 1)])
         pairs = pairs[:, scores.argsort(descending=True, stable=True)]
         pairs = pairs[:, pairs[0].argsort(stable=True)]
@@ -66,13 +65,14 @@ def candidates(
 
 
 def _pairs(query: Query, bank: Bank, probes: int) -> Tensor:
-    """[2, pairs]: positions, and the entries that are worth scoring for them."""
-    if bank.search == "exact":
-        return torch.stack(_scan(query, bank.index.described))
-    found = [bank.index.near(query.halves[:, 0], probes)]
-    if bank.search == "names":
-        found.append(bank.index.named(query.window.spans(bank.entries.shape[1] - FIELDS - 3)))
-    return torch.cat([torch.stack(each) for each in found], 1)
+    """[2, pairs]: positions, and the entries that are worth scoring for them, in the order of their ids."""
+    index = bank.index
+    found = [_scan(query, index.described) if bank.search == "exact" else index.near(query.halves[:, 0], probes)]
+    if bank.search != "cells":
+        found.append(index.named(query.window.spans(bank.entries.shape[1] - FIELDS - 3)))
+    rows, ids = map(torch.cat, zip(*found, strict=True))
+    distinct = (ids * len(query.halves) + rows).unique()
+    return torch.stack([distinct % len(query.halves), distinct // len(query.halves)])
 
 
 # A span may not be read this near to where it was cut, or a second epoch would read its own targets.

@@ -153,3 +153,10 @@ def test_any_entry_can_be_deleted_by_its_id(export):
 def test_a_crowd_of_near_namesakes_changes_no_answer(taught, towns):
     scores = score_model(str(taught), CPU, None, [], FactChoice(towns, 40, crowd=True))["facts"]
     assert scores["entries"] > 8000 and scores["exact"] > 0.9 and scores["delete"]["unknown"] > 0.6
+
+
+def test_a_deleted_fact_stays_deleted_in_a_run_that_starts_from_an_export(export, towns, tmp_path):
+    bank("delete", export, "Kalo", "export")
+    changes = {"bank__path": str(towns), "run__init_from": str(export), "train__steps": 1}
+    train("", tmp_path / "next", recipe="explicitlm_demo", **changes)
+    assert bank("show", tmp_path / "next", "Kalo")["entries"] == []

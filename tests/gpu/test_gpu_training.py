@@ -10,13 +10,14 @@ from megatron_mome.generation.decoder import Decoder
 from mome_checkpoints.run_folder import RunFolder
 from mome_launch.check import compare_with_one_process, record_step, relative_error
 from runs import arguments_for, losses, metrics, mome, needs_deepspeed, open_session, train
-from variants import EVERYTHING, random_model
+from variants import BANKS, EVERYTHING, QWEN3, random_model
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"model__layers": 2, "model__width": 256, "model__head_dim": 128, "train__micro_rows": 6}
 MODELS = {"mome": SHAPE, "moe": SHAPE | {"moe__experts": 4, "memory__rows": "bigram", "model__tied": True}}
 MODELS["llama"] = SHAPE | {"model__backbone": "llama", "model__kv_heads": 1, "memory__router": "value"}
 MODELS["stem"] = SHAPE | {"model__backbone": "qwen3", "memory__kind": "stem"}
+MODELS |= {kind: SHAPE | {"memory__kind": kind} for kind in ("value", "bigram", "ple")}
 MODELS["bank"] = SHAPE | {"bank__mode": "content", "bank__entries": 900, "bank__every": 1, "bank__layers": "0"}
 DEFAULTS = {"run__device": "auto", "train__dtype": "auto", "train__compile": "auto"}
 
@@ -42,7 +43,16 @@ def test_an_fp32_step_equals_the_cpus(data, tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("model", "starve"), [("mome", False), ("moe", False), ("moe", True), ("llama", False), ("stem", False)]
+    ("model", "starve"),
+    [
+        ("mome", False),
+        ("moe", False),
+        ("moe", True),
+        ("llama", False),
+        ("stem", False),
+        ("value", False),
+        ("bank", False),
+    ],
 )
 def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve):
     session, differences = step_beside_the_cpu(data, tmp_path, MODELS[model], starve, **DEFAULTS)
@@ -50,7 +60,7 @@ def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve
     assert (backend.dtype, backend.kernels.name, backend.compile) == (torch.bfloat16, "triton", True)
     # Rounding sends a few tokens to other slots or experts, and a scale's gradient is a sum that nearly cancels.
     others = 0.2 if model == "moe" and not starve else 0.05
-    limits = {"loss": 1e-3, "norm": 2e-2, "memory": 0.2, "table": 0.2, "_scale": 0.5, "": others}
+    limits = {"loss": 1e-3, "norm": 2e-2, "memory": 0.2, "table": 0.2, "bank": 0.5, "_scale": 0.5, "": others}
     compared = [each for each in differences if each.group in ("totals", "gradients")]
     assert [each for each in compared if not each.error < next(limits[k] for k in limits if k in each.name)] == []
 
@@ -97,7 +107,7 @@ def test_the_expert_dispatcher_permutes_on_a_gpu(data, tmp_path, monkeypatch):
     assert losses(tmp_path / "exchanged") == pytest.approx(losses(tmp_path / "local"), rel=3e-3)
 
 
-@pytest.mark.parametrize("changes", [{"bigram_factor": 3}, EVERYTHING])
+@pytest.mark.parametrize("changes", [{"bigram_factor": 3}, EVERYTHING, QWEN3, BANKS["content_bank"]])
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
 def test_decoding_equals_a_full_pass(dtype, limit, changes):
     model, tokens = (

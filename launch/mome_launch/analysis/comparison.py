@@ -52,7 +52,7 @@ def difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> dict[s
 
 
 def _identity(run: RunRecord) -> dict[str, Any]:
-    others = {key: run.settings[key] for key in ("memory.groups", "eval.tokens", "eval.core_items")}
+    others = {key: run.settings[key] for key in ("train.dtype", "memory.groups", "eval.tokens", "eval.core_items")}
     return run.experiment | others | {"data": run.checkpoint.provenance.data_fingerprint[:8]}
 
 

@@ -86,7 +86,11 @@ def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
 def _runs_in(path: Path) -> list[Path]:
     if RunFolder(path).steps() or not path.is_dir():
         return [path]
-    return [child for child in sorted(path.iterdir()) if RunFolder(child).steps()] or [path]
+    runs = [child for child in sorted(path.iterdir()) if RunFolder(child).steps() or (child / METRICS).exists()]
+    if unsaved := [run for run in runs if not RunFolder(run).steps()]:
+        # Leaving out a seed that diverged would flatter its group.
+        raise CheckpointError(f"{unsaved[0]} has started but has no checkpoint. Wait for it, or name the other runs.")
+    return runs or [path]
 
 
 def _read_metrics(path: Path, step: int) -> dict[str, np.ndarray]:

@@ -21,8 +21,7 @@ from megatron_mome.model.bank_read import BankUse
 from megatron_mome.model.bank_search import ranks
 from megatron_mome.model.transformer import Transformer
 from megatron_mome.settings.bank import BankSettings
-from mome_launch.bench.timing import take_turns
-from mome_launch.hardware import device_name
+from mome_launch.bench.timing import results_on, take_turns
 
 _ROWS, _SEQ = 16, 64
 
@@ -41,7 +40,7 @@ def time_bank(
     streams = {"text_us": text, "questions_us": np.array(asked)}
     inputs = {}
     for name, ids in streams.items():
-        with read.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given[:4]})):  # type: ignore[misc]
+        with read.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given[:4]})):
             model(backend.upload(np.resize(ids, (_ROWS, _SEQ))).long())
     actions: dict[Any, Any] = {}
     banks = {size: _full_bank(model, facts, text, size) for size in sizes}
@@ -62,7 +61,7 @@ def time_bank(
         }
         for size, bank in banks.items()
     ]
-    return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
+    return results_on(backend.device, rows)
 
 
 def _full_bank(model: Transformer, facts: FactSet, text: np.ndarray, size: int) -> Bank:

@@ -25,7 +25,7 @@ from megatron_mome.training.build import build_tables
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_launch.bench.kernel_read import authors_read
-from mome_launch.bench.timing import compared, take_turns
+from mome_launch.bench.timing import compared, results_on, take_turns
 from mome_launch.hardware import device_name, peak_memory, reset_peak_memory
 from mome_launch.run import join
 
@@ -58,7 +58,7 @@ def time_exchange(settings: Settings, dataset: Dataset, steps: int) -> dict[str,
     world.leave()
     tokens = settings.train.batch_rows * dataset.seq_len // world.size
     device = f"{world.size} x {device_name(backend.device)}; table {list(shape)}, {tokens:,} tokens per rank"
-    return {"device": device, "torch": torch.__version__, "results": rows} if world.rank == 0 else None
+    return results_on(backend.device, rows) | {"device": device} if world.rank == 0 else None
 
 
 def time_memory(settings: Settings, dataset: Dataset, rounds: int) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def time_memory(settings: Settings, dataset: Dataset, rounds: int) -> dict[str, 
     seconds = take_turns({"ours": work.step, "plain": work.authors_step()}, rounds, backend.device)
     tokens = settings.train.batch_rows * dataset.seq_len
     row = compared(f"one table {list(work.table.shape)}, {tokens:,} tokens a step", seconds)
-    return {"device": device_name(backend.device), "torch": torch.__version__, "results": [row]}
+    return results_on(backend.device, [row])
 
 
 def _run(settings: Settings, dataset: Dataset, steps: int, world: World, backend: Backend) -> tuple[float, int, float]:

@@ -1,7 +1,7 @@
 """A stored model's CORE and generation, each beside the plain way to do it."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
 from megatron_mome.parallel.world import World
 from mome_checkpoints.export import export_model
-from mome_launch.bench.timing import compared, take_turns
-from mome_launch.hardware import device_name
+from mome_launch.bench.timing import compared, results_on, take_turns
 from mome_launch.models import OwnModel
 
 _NEW_TOKENS = 32
@@ -34,7 +33,7 @@ def time_inference(model: OwnModel, tasks: Sequence[Task], rounds: int, backend:
         )
         options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False}
         prompt = torch.tensor([ids], device=backend.device)
-        actions = {
+        actions: dict[str, Callable[[], object]] = {
             "ours": lambda: list(generate(model.decoder(len(ids) + _NEW_TOKENS), ids, sampling, ())),
             "plain": partial(
                 theirs.to(backend.device).generate, prompt, attention_mask=torch.ones_like(prompt), **options
@@ -46,9 +45,11 @@ def time_inference(model: OwnModel, tasks: Sequence[Task], rounds: int, backend:
             "ours": partial(score_core, tasks, model.scorer(World()), model.codec),
             "plain": partial(_item_by_item, model, tasks),
         }
-        timed["CORE, against item by item"] = take_turns(actions, 1, backend.device, warm_up=0)
+        timed["CORE, against item by item"] = take_turns(
+            actions, 1, backend.device, warm_up=int(backend.device.type == "cuda")
+        )
     rows = [compared(work, spent) for work, spent in timed.items()]
-    return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
+    return results_on(backend.device, rows)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from megatron_mome.generation.decoder import Decoder
 from megatron_mome.model.init import initialise
 from megatron_mome.model.size import flops_per_token
 from megatron_mome.model.transformer import unallocated
+from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
 from mome_data.dataset import Dataset
-from mome_launch.bench.timing import WARM_UP, take_turns
-from mome_launch.hardware import device_name, peak_flops
+from mome_launch.bench.timing import WARM_UP, results_on, take_turns
+from mome_launch.hardware import peak_flops
 from mome_launch.preflight import Start
 from mome_launch.run import join
 from mome_launch.session import Session
@@ -37,6 +39,8 @@ def time_training(
 
     def stepping(settings: Settings) -> Callable[[], object]:
         check_layout(settings, 1)
+        if settings.bank.path and not Path(settings.bank.path).expanduser().is_dir():
+            raise SettingsError("A benchmark needs bank.path to be a folder from `mome bank build`, or empty.")
         settings = replace(settings, train=replace(settings.train, steps=max(_SCHEDULE_STEPS, WARM_UP + steps + 1)))
         session = Session(settings, dataset, Start(None, resumes=False), world, choose_backend(settings))
         if not scoring:
@@ -97,7 +101,7 @@ def _compare(
     """With `hidden`, each recipe with MoME is also timed with its memory injected into the hidden state."""
     variants = {(name, False): settings for name, settings in recipes.items()}
     for name, settings in recipes.items():
-        if hidden and settings.memory.kind == "mome":
+        if hidden and settings.memory.kind == "mome" and settings.model.width % settings.model.kv_heads == 0:
             variants[name, True] = replace(
                 settings, memory=replace(settings.memory, injection="hidden", router="hidden")
             )
@@ -108,4 +112,4 @@ def _compare(
         | ({"hidden_cost": costs.get((name, True))} if hidden else {})
         for name, settings in recipes.items()
     ]
-    return {"device": device_name(backend.device), "torch": torch.__version__, "results": rows}
+    return results_on(backend.device, rows)

@@ -2,10 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+from mome_launch.hardware import device_name
 
 Key = TypeVar("Key")
 
@@ -80,3 +82,7 @@ def compared(work: str, seconds: Mapping[str, float]) -> dict[str, object]:
     """A row of results, from the times of `ours` and `plain`."""
     ours, plain = seconds["ours"], seconds["plain"]
     return {"work": work, "ours_s": ours, "plain_s": plain, "speedup": plain / ours}
+
+
+def results_on(device: torch.device, rows: Sequence[Mapping[str, object]]) -> dict[str, Any]:
+    return {"device": device_name(device), "torch": torch.__version__, "results": rows}

@@ -163,10 +163,16 @@ def bench_bank(
     from mome_launch.texts import read_texts
 
     backend, built, source = backend_for("auto", "auto"), FactSet.load(facts), open_model(model)
-    if source.config.bank != "content" or source.config.bank_length != built.length:
+    if (
+        source.config.bank != "content"
+        or source.config.bank_length != built.length
+        or not built.tokenizer.agrees_with(source.tokenizer())
+    ):
         raise SettingsError(f"{model} was not trained with bank.mode=content on {facts}.")
     documents = list(read_texts([text]))
     ids = built.tokenizer.encode_documents(documents, sum(len(each.encode()) for each in documents)).astype(np.int32)
+    if len(ids) < built.length:
+        raise SettingsError(f"{text} is shorter than one entry; give more text.")
     _report(
         time_bank(OwnModel(source, backend).module, built, ids, entries or [2**16, 2**20], rounds, backend), as_json
     )

@@ -30,12 +30,12 @@ def groups(
     import numpy as np
 
     from megatron_mome.analysis.grouping import group_tokens
-    from mome_checkpoints.group_map import vocabulary_fingerprint, write_groups
+    from mome_checkpoints.group_map import write_groups
     from mome_data.dataset import Dataset
 
     dataset = Dataset(data)
     embedding, tokenizer = _reference(model)
-    if vocabulary_fingerprint(tokenizer) != vocabulary_fingerprint(tokenizer.load(dataset.tokenizer_path)):
+    if not tokenizer.agrees_with(tokenizer.load(dataset.tokenizer_path)):
         raise CheckpointError(f"{data} has another tokenizer than {model}. Use `mome prepare --tokenizer {model}`.")
     ids = dataset.train.rows(np.arange(min(len(dataset.train), -(-_COUNTED_TOKENS // dataset.seq_len))))[:, 1:]
     found = group_tokens(embedding, np.bincount(ids[ids >= 0], minlength=len(embedding)), size)

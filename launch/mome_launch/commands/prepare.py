@@ -99,7 +99,7 @@ def prepare(
     if as_json:
         print_json({"out": str(out), "part": part, "parts": parts, **asdict(report)})
     else:
-        print("\n".join(_describe(report, out, part)))
+        print("\n".join(describe_report(report, out, part)))
 
 
 def _sources_and_settings(arguments: list[str], recipe: str | None) -> tuple[list[str], Settings | None]:
@@ -174,7 +174,7 @@ def _check_against_paper(
         )
 
 
-def _describe(report: "Report", out: Path, part: int | None) -> Iterator[str]:
+def describe_report(report: "Report", out: Path, part: int | None) -> Iterator[str]:
     merged = report.fingerprint is not None
     subject = out if merged else f"part {part} of {out}"
     headline = f"{subject} is already prepared" if report.status == "unchanged" else f"Prepared {subject}"

@@ -10,6 +10,7 @@ from megatron_mome.settings.fields import SettingsError
 from mome_data.cores import usable_cores
 from mome_launch.commands.compare import compare
 from mome_launch.commands.options import backend_for
+from mome_launch.commands.prepare import describe_report
 from mome_launch.output import JsonFlag
 from mome_launch.preemption import PREEMPTED, listen_for_stop
 from mome_launch.recipe_files import split_arguments
@@ -47,6 +48,7 @@ def study(
     sources, changes = split_arguments(arguments)
     if bool(sources) == ("data.path" in changes) or (val and not sources):
         raise SettingsError("Name either text, as SOURCE... with or without --val, or a data set in --data.path.")
+    from mome_data.dataset import Dataset
     from mome_data.prepare import prepare
     from mome_launch.analysis.page import is_our_page
     from mome_launch.analysis.study import is_finished, plan_study, train_all
@@ -61,7 +63,10 @@ def study(
     if sources:
         with show_stages() as progress:
             options: dict[str, Any] = {"vocab_size": vocab_size, "seq_len": seq_len, "text_field": text_field}
-            prepare(sources, out / "data", val=val or (), progress=progress, **options)
+            report = prepare(sources, out / "data", val=val or (), progress=progress, **options)
+        print(*describe_report(report, out / "data", None), sep="\n", file=sys.stderr)
+    if not Dataset(changes.get("data.path", out / "data")).val:
+        raise SettingsError("The data has no validation split, so there would be nothing to compare. Give --val.")
     unfinished = [run for run in runs if not is_finished(run)]
     if not train_all(unfinished, jobs or (1 if on_gpu else min(usable_cores(), _MOST_DEFAULT_JOBS)), listen_for_stop()):
         print("Saved and stopped. The same command goes on.", file=sys.stderr)
