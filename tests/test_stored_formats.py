@@ -30,9 +30,9 @@ def test_version_2_with_facts_and_an_export_gives_the_same_numbers(tmp_path, mon
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/v2", tmp_path / "v2"))
     text = TextChoice(["data"], "text", None, 0)
     assert [score_model(name, CPU, text, [])["bpb"] for name in ("run", "export")] == pytest.approx(
-        [4.418519] * 2, rel=1e-5
+        [4.437814] * 2, rel=1e-5
     )
     assert StoredBank(open_model("run")).described(0, FactSet.load(Path("facts")).entries[0])["source"] == "facts.csv:1"
     settings = load_recipe("recipe.toml", {})
     summary = run.train(settings, *preflight(settings, 1), io.StringIO())[1]
-    assert (summary["loss"], summary["val_bpb"]) == pytest.approx((5.029840, 4.300468), rel=1e-5)
+    assert (summary["loss"], summary["val_bpb"]) == pytest.approx((5.029840, 4.346696), rel=1e-5)

@@ -36,6 +36,18 @@ def span_hashes(running: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
     return (running.gather(1, ends) - running.gather(1, starts.expand_as(ends))) * undo[starts]
 
 
+def has_span(running: Tensor, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
+    """For hashes and lengths [n, k]: whether row `rows` [n] of `running` has such a span.
+
+    It compares the low 32 bits, at every start at once, which is several times faster than `span_hashes`.
+    """
+    width = running.shape[1] - 1
+    running = running.int()
+    ends = torch.cat([running, running[:, -1:].expand(-1, width - 1)], 1).unfold(1, width, 1)
+    sums = ends[rows[:, None], lengths.long().clamp(max=width)].sub_(running[rows, None, :-1])
+    return sums.mul_(_powers(pow(_BASE, -1, 2**64), width, rows.device).int()).eq_(hashes.int()[..., None]).amax(2) > 0
+
+
 def best_pairs(queries: Tensor, half_keys: Tensor, count: int) -> Tensor:
     """Product-key search: the best a * S + b for queries [n, 2d] and keys [half_keys[0, a]; half_keys[1, b]]."""
     side = half_keys.shape[1]

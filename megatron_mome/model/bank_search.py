@@ -10,7 +10,7 @@ from .bank import FIELDS, Bank, Described, cues_of
 from .bank_window import Window
 
 CANDIDATES = 16
-_POSITIONS_AT_ONCE, _PAIRS_AT_ONCE = 2**11, 2**14
+_POSITIONS_AT_ONCE, _PAIRS_AT_ONCE = 2**11, 2**12
 _SCANNED_AT_ONCE = 2**24
 # A field that the context spells out gets this share of the way from its cosine to 1, so that gates which a new wording
 # confuses do not lose it. The rest still tells "New York" from "York".

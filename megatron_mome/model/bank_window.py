@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .bank_codes import running_hashes, span_hashes
+from .bank_codes import has_span, running_hashes, span_hashes
 from .rows import NO_TOKEN
 
 WINDOW = 64
@@ -28,10 +28,7 @@ class Window(NamedTuple):
 
     def holds(self, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
         """For hashes and lengths [n, fields]: whether each of `rows` [n] has such a span."""
-        starts = torch.arange(self.tokens.shape[1], device=rows.device)
-        shape = *hashes.shape, len(starts)
-        spans = starts.repeat(shape[1])[None], lengths.long().repeat_interleave(len(starts), 1)
-        return (span_hashes(self.running[rows], *spans).view(shape) == hashes[..., None]).any(2)
+        return has_span(self.running, rows, hashes, lengths)
 
 
 def window_of(tokens: Tensor, seq: int, at: Tensor, gaps: Tensor | None, start_id: Tensor) -> Window:

@@ -100,3 +100,12 @@ def test_the_loss_with_copies_is_that_of_the_mixed_logits():
         *(torch.autograd.grad(loss, [hidden, model.head]) for loss in (got, expected)), strict=True
     ):
         assert relative_error(ours, theirs) < 1e-5
+
+
+def test_a_span_is_found_wherever_it_stands_and_only_in_its_order():
+    running = bank_codes.running_hashes(torch.tensor([[1, 2, 3, 4], [4, 3, 2, 1]]))
+    spans = torch.tensor([[1, 2, 0, 0, 0], [3, 4, 0, 0, 0], [1, 2, 3, 4, 0], [2, 4, 0, 0, 0], [1, 2, 3, 4, 5]])
+    lengths = torch.tensor([[2], [2], [4], [2], [5]])
+    hashes = bank_codes.span_hashes(bank_codes.running_hashes(spans), 0 * lengths, lengths)
+    found = bank_codes.has_span(running, torch.arange(2), hashes.T.expand(2, -1), lengths.T.expand(2, -1))
+    assert found.tolist() == [[True, True, True, False, False], [False] * 5]
