@@ -124,10 +124,10 @@ def test_a_damaged_file_is_named_and_nothing_is_lost(data, copy, name, damage):
 
 def test_a_checkpoint_from_a_later_release_is_refused(data, copy):
     path = copy / "checkpoints/step-9/manifest.json"
-    content = json.loads(path.read_text()) | {"version": 2}
+    content = json.loads(path.read_text()) | {"version": 3}
     del content["checksum"]
     path.write_text(json.dumps(content | {"checksum": _checksum(content)}))
-    with pytest.raises(CheckpointError, match="format version 2"):
+    with pytest.raises(CheckpointError, match="format version 3"):
         train(data, copy, **SHORT)
 
 

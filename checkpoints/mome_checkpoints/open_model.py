@@ -29,4 +29,4 @@ def open_model(name: str, tokenizer: str | None = None, groups: Path | None = No
 def _may_be_on_the_hub(name: str) -> bool:
     """A slip in a local path should not be sent to the Hub."""
     owner, *rest = name.split("/")
-    return len(rest) <= 1 and owner[:1].isalnum() and not (rest and Path(owner).exists())
+    return len(rest) <= 1 and owner[:1].isalnum() and not (rest and (owner == "runs" or Path(owner).exists()))

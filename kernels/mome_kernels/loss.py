@@ -15,7 +15,7 @@ _BLOCK, _WARPS = 2048, 4
 def _capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """CAP * tanh(logits / CAP), in two special-function instructions. A CAP of 0 leaves them as they are."""
     wide = logits.to(tl.float32)
-    if CAP:
+    if CAP > 0:
         wide = (2 * CAP) / (1 + tl.exp2(wide * (-2 * _LOG2_E / CAP))) - CAP
     return wide
 
@@ -40,18 +40,18 @@ def _cross_entropy_kernel(
 
     # A cap bounds the exponent. Without one, each lane subtracts the largest logit that it has seen.
     sums = tl.zeros([BLOCK], tl.float32)
-    peaks = tl.full([BLOCK], 0 if CAP else -1e30, tl.float32)
+    peaks = tl.full([BLOCK], 0 if CAP > 0 else -1e30, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         column = start + tl.arange(0, BLOCK)
         values = _capped(tl.load(row + column, column < COLUMNS, other=0), CAP)
-        if not CAP:
+        if CAP == 0:
             higher = tl.where(column < VOCAB, tl.maximum(peaks, values), peaks)
             sums *= tl.exp2((peaks - higher) * _LOG2_E)
             peaks = higher
             values = tl.minimum(values - peaks, 0)
         sums += tl.where(column < VOCAB, tl.exp2(values * _LOG2_E), 0)
     peak = 0.0
-    if not CAP:
+    if CAP == 0:
         peak = tl.max(peaks)
         sums *= tl.exp2((peaks - peak) * _LOG2_E)
     total = tl.sum(sums)
@@ -64,7 +64,7 @@ def _cross_entropy_kernel(
             column = start + tl.arange(0, BLOCK)
             values = _capped(tl.load(row + column, column < COLUMNS, other=0, eviction_policy="evict_first"), CAP)
             error = tl.exp2((values - peak) * _LOG2_E) * scale - tl.where(column == target, 1.0, 0.0)
-            if CAP:
+            if CAP > 0:
                 error *= 1 - values * values * (1 / (CAP * CAP))
             tl.store(row + column, tl.where(column < VOCAB, error, 0), column < COLUMNS)
 

@@ -175,7 +175,8 @@ class ContentChoice(nn.Module):
             if training
             else clarity_of(gates[:, 0].detach(), bank.entries.shape[1] - FIELDS)
         )
-        return Query(F.normalize(halves, dim=2, eps=1e-3), by_value[:, 0].sigmoid(), clarity, window)
+        gated = F.pad(F.normalize(gates[:, 0].detach(), dim=1).square().cumsum(1), (1, 0))
+        return Query(F.normalize(halves, dim=2, eps=1e-3), by_value[:, 0].sigmoid(), clarity, gated, window)
 
     def _losses(self, scores: Tensor, shares: Tensor, guide: Guide | None, rules: Rules) -> Tensor:
         known = torch.cat([scores[:, :1].detach(), scores[:, 1:].nan_to_num(neginf=0)], 1)

@@ -36,16 +36,17 @@ def span_hashes(running: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
     return (running.gather(1, ends) - running.gather(1, starts.expand_as(ends))) * undo[starts]
 
 
-def has_span(running: Tensor, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
-    """For hashes and lengths [n, k]: whether row `rows` [n] of `running` has such a span.
-
-    It compares the low 32 bits, at every start at once, which is several times faster than `span_hashes`.
-    """
+def span_sums(running: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+    """[n, k, starts]: from running sums, the sums over all spans of lengths [n, k] in `rows` [n]."""
     width = running.shape[1] - 1
-    running = running.int()
     ends = torch.cat([running, running[:, -1:].expand(-1, width - 1)], 1).unfold(1, width, 1)
-    sums = ends[rows[:, None], lengths.long().clamp(max=width)].sub_(running[rows, None, :-1])
-    return sums.mul_(_powers(pow(_BASE, -1, 2**64), width, rows.device).int()).eq_(hashes.int()[..., None]).amax(2) > 0
+    return ends[rows[:, None], lengths.long().clamp(max=width)].sub_(running[rows, None, :-1])
+
+
+def span_starts(running: Tensor, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
+    """[n, k, starts]: 1 where a span of hashes and lengths [n, k] starts. The low 32 bits are several times faster."""
+    undo = _powers(pow(_BASE, -1, 2**64), running.shape[1] - 1, rows.device).int()
+    return span_sums(running.int(), rows, lengths).mul_(undo).eq_(hashes.int()[..., None])
 
 
 def best_pairs(queries: Tensor, half_keys: Tensor, count: int) -> Tensor:

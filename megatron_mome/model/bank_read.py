@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .attention import Cache
 from .bank import FIELDS, Bank, fields_of
 from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, pooled
-from .bank_codes import KEY_WIDTH
+from .bank_codes import KEY_WIDTH, span_starts
 from .bank_search import cut_nearby
 from .bank_window import Window, window_of
 from .config import ModelConfig
@@ -121,7 +121,9 @@ class BankRead(nn.Module):
         before = F.pad(ids, (_LONGEST_RUN, 0), value=-2).unfold(1, _LONGEST_RUN, 1)[:, :-1]
         runs = (before == recent).flip(2).cumprod(2).sum(2)
         value = bank.index.describe(choice.entries).hashes[:, 2:]
-        named = window.holds(torch.arange(len(ids), device=ids.device), value, lengths[:, 2:])[:, 0]
+        named = span_starts(window.running, torch.arange(len(ids), device=ids.device), value, lengths[:, 2:]).amax(
+            (1, 2)
+        )
         status = torch.where(choice.ids == NULL, 2, named.long())[:, None].expand_as(runs)
         first = (FIELDS + 1) * self.length
         tags = [

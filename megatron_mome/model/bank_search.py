@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .bank import FIELDS, Bank, Described, cues_of
+from .bank_codes import span_starts, span_sums
 from .bank_window import Window
 
 CANDIDATES = 16
@@ -22,26 +23,27 @@ class Query(NamedTuple):
     halves: Tensor  # [positions, 2, KEY_WIDTH]: unit vectors for the subject and the relation
     by_value: Tensor  # [positions]: how far a fact is known by its value, and not by its relation
     clarity: Tensor  # [positions]: how nearly the subject's gates mark one span; 0 while they are being trained
+    gated: Tensor  # [positions, width + 1]: the running share of those gates' squares
     window: Window
 
     def part(self, rows: slice) -> "Query":
-        return Query(
-            self.halves[rows], self.by_value[rows], self.clarity[rows], Window(*(field[rows] for field in self.window))
-        )
+        halves, by_value, clarity, gated = (field[rows] for field in self[:-1])
+        return Query(halves, by_value, clarity, gated, Window(*(field[rows] for field in self.window)))
 
     def score(self, rows: Tensor, found: Described, spelt_out: float = _SPELT_OUT) -> Tensor:
         """At most 1, for each pair of a position and an entry. A span of text has only its subject to go by."""
         cosines = (self.halves.index_select(0, rows) * F.normalize(found.keys.float(), dim=2)).sum(2)
-        facts, named = found.lengths[:, 1] > 0, cosines.new_zeros(len(rows), FIELDS)
-        named[facts] = self.window.holds(rows[facts], found.hashes[facts], found.lengths[facts]).float()
-        subject, relation = (cosines + (1 - cosines) * spelt_out * named[:, :2]).unbind(1)
-        # Where one span is clearly the subject, a namesake that is spelt inside it or beside it is not.
-        clarity = self.clarity[rows]
-        strict = (cosines[:, 0] / clarity.clamp(min=_UNCLEAR)).clamp(0, 1) ** _STRICTNESS
-        of_fact = torch.lerp(subject, strict, ((clarity - _UNCLEAR) / (_CLEAR - _UNCLEAR)).clamp(0, 1))
-        return torch.where(
-            facts, (of_fact + torch.lerp(relation, named[:, 2], self.by_value.index_select(0, rows))) / 2, subject
-        )
+        subject, facts = cosines[:, 0], (found.lengths[:, 1] > 0).nonzero().flatten()
+        rows, cosines, lengths = rows[facts], cosines.index_select(0, facts), found.lengths[facts]
+        starts = span_starts(self.window.running, rows, found.hashes[facts], lengths)
+        named = starts.amax(2).float()
+        by_subject, by_relation = (cosines + (1 - cosines) * spelt_out * named[:, :2]).unbind(1)
+        # Where the gates clearly mark one span, a namesake that is spelt inside it or beside it is not the subject.
+        covered = (starts[:, 0] * span_sums(self.gated, rows, lengths[:, :1])[:, 0]).amax(1)
+        sureness = ((self.clarity[rows] - _UNCLEAR) / (_CLEAR - _UNCLEAR)).clamp(0, 1)
+        by_subject = by_subject * (1 - sureness * (1 - covered**_STRICTNESS))
+        by_others = torch.lerp(by_relation, named[:, 2], self.by_value.index_select(0, rows))
+        return subject.index_copy(0, facts, (by_subject + by_others) / 2)
 
 
 def candidates(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .bank_codes import has_span, running_hashes, span_hashes
+from .bank_codes import running_hashes, span_hashes
 from .rows import NO_TOKEN
 
 WINDOW = 64
@@ -25,10 +25,6 @@ class Window(NamedTuple):
         ends = torch.arange(width, device=device)[:, None] + torch.arange(min(longest, width), device=device)
         starts, extra = (ends < width).nonzero().unbind(1)
         return span_hashes(self.running, starts[None].expand(len(self.tokens), -1), extra + 1)
-
-    def holds(self, rows: Tensor, hashes: Tensor, lengths: Tensor) -> Tensor:
-        """For hashes and lengths [n, fields]: whether each of `rows` [n] has such a span."""
-        return has_span(self.running, rows, hashes, lengths)
 
 
 def window_of(tokens: Tensor, seq: int, at: Tensor, gaps: Tensor | None, start_id: Tensor) -> Window:
