@@ -1,5 +1,6 @@
 """The `mome` command."""
 
+import os
 import signal
 import sys
 
@@ -79,6 +80,11 @@ def main() -> None:
     except SystemExit as leaving:
         if leaving.code == 128 + signal.SIGINT and not under_torchrun():
             print("Interrupted. The same command goes on from what was last saved.", file=sys.stderr)
+        if under_torchrun() and isinstance(leaving.code, int):
+            # A rank's work is done, and tearing down the interpreter beside the collectives' threads can abort it.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(leaving.code)
         raise
     except Exception as error:
         exit_with(error)
