@@ -19,6 +19,7 @@ from mome_checkpoints.manifest import TOKENIZER
 from mome_checkpoints.new_folder import new_folder
 from mome_checkpoints.source import ModelSource
 from mome_checkpoints.stock import is_stock, to_stock_config
+from mome_data.bpe import leading_bos
 
 _CARD = """\
 ---
@@ -105,7 +106,7 @@ def _write_tokenizer(source: ModelSource, folder: Path) -> dict[str, Any]:
     else:
         # Trained here: every document began with BOS, which also ended the one before.
         bos = next(token["content"] for token in spec["added_tokens"] if token["id"] == tokenizer.bos_id)
-        spec |= {"post_processor": _leading(bos, tokenizer.bos_id), "truncation": None, "padding": None}
+        spec |= {"post_processor": leading_bos(tokenizer.bos_id, bos), "truncation": None, "padding": None}
         roles = ("bos_token", "eos_token", "pad_token")
         conventions = {
             "tokenizer": dict.fromkeys(roles, bos) | {"split_special_tokens": True},
@@ -119,17 +120,6 @@ def _write_tokenizer(source: ModelSource, folder: Path) -> dict[str, Any]:
     }
     _write_json(folder / "tokenizer_config.json", fixed | conventions["tokenizer"])
     return conventions["generation"]
-
-
-def _leading(token: str, token_id: int) -> dict[str, Any]:
-    start = {"SpecialToken": {"id": token, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    return {
-        "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, start, second],
-        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
-    }
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

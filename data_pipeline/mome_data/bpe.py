@@ -70,7 +70,7 @@ def tokenizer_json(ranks: Mapping[bytes, int], specials: Mapping[str, int]) -> s
         "added_tokens": [special_token(name, specials[name]) for name in sorted(specials, key=specials.__getitem__)],
         "normalizer": None,
         "pre_tokenizer": PRE_TOKENIZER,
-        "post_processor": _leading_bos(specials[BOS]) if BOS in specials else None,
+        "post_processor": leading_bos(specials[BOS]) if BOS in specials else None,
         "decoder": _BYTE_LEVEL,
         "model": model,
     }
@@ -106,13 +106,13 @@ def _cut_long_runs(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _leading_bos(bos_id: int) -> dict[str, Any]:
+def leading_bos(bos_id: int, text: str = BOS) -> dict[str, Any]:
     """Make other programs start a text with BOS, as training does."""
-    bos = {"SpecialToken": {"id": BOS, "type_id": 0}}
+    bos = {"SpecialToken": {"id": text, "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
         "type": "TemplateProcessing",
         "single": [bos, first],
         "pair": [bos, first, bos, second],
-        "special_tokens": {BOS: {"id": BOS, "ids": [bos_id], "tokens": [BOS]}},
+        "special_tokens": {text: {"id": text, "ids": [bos_id], "tokens": [text]}},
     }

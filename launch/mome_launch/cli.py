@@ -1,6 +1,5 @@
 """The `mome` command."""
 
-import os
 import signal
 import sys
 
@@ -32,7 +31,7 @@ from mome_launch.commands.recipes import recipes
 from mome_launch.commands.routes import routes
 from mome_launch.commands.study import study
 from mome_launch.commands.train import train
-from mome_launch.failure import exit_with, under_torchrun
+from mome_launch.failure import exit_at_once, exit_with, under_torchrun
 
 # `--section.key VALUE` pairs pass through to the command.
 _WITH_SETTINGS = {"ignore_unknown_options": True}
@@ -81,10 +80,7 @@ def main() -> None:
         if leaving.code == 128 + signal.SIGINT and not under_torchrun():
             print("Interrupted. The same command goes on from what was last saved.", file=sys.stderr)
         if under_torchrun() and isinstance(leaving.code, int):
-            # A rank's work is done, and tearing down the interpreter beside the collectives' threads can abort it.
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(leaving.code)
+            exit_at_once(leaving.code)
         raise
     except Exception as error:
         exit_with(error)

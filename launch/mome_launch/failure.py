@@ -56,10 +56,15 @@ def exit_with(error: Exception) -> NoReturn:
         print(f"error: {error}", file=sys.stderr)
     else:
         traceback.print_exc()
+    exit_at_once(1)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """An orderly exit would wait for collectives that failed ranks never join, or abort beside their threads."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    os._exit(1)  # an orderly exit would wait for collectives that the other ranks will never join
+    os._exit(status)
 
 
 def end_with_launcher() -> None:
