@@ -1,18 +1,21 @@
-"""Data, pipeline and expert parallelism on megatron-core, with ZeRO 1 by whole matrices."""
+"""Data, pipeline and expert parallelism on megatron-core's schedules and groups, with our own ZeRO 1."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
+from megatron_mome.engines.buckets import Buckets
+from megatron_mome.engines.dense_exchange import GradientSum, WeightGather
+from megatron_mome.engines.dense_sets import DenseSet, dense_sets, use_of_block, use_of_head, use_of_start
 from megatron_mome.engines.megatron_shim import on_device, quiet
-from megatron_mome.engines.single import Engine, assign_owners
-from megatron_mome.engines.stage import Feed, MicroBatch
+from megatron_mome.engines.single import Engine
+from megatron_mome.engines.stage import Feed, MicroBatch, Stage
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.experts import RoutedExperts
 from megatron_mome.model.ops import Ops
 from megatron_mome.optim.dense import Owned
 from megatron_mome.parallel.layout import Layout
@@ -22,14 +25,19 @@ from megatron_mome.settings.schema import Settings
 
 with quiet():
     from megatron.core import parallel_state
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.enums import ModelType
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer import TransformerConfig, multi_token_prediction  # noqa: F401 (schedules load it)
 
     from megatron_mome.engines.megatron_experts import ExpertExchange
 
-_ALIGNMENT = 128  # elements; kernels want each weight's address aligned
+
+class _Chunk(NamedTuple):
+    """A stage as a schedule wants it. What the schedule does not find here, it looks for in `module`."""
+
+    module: Stage
+    config: TransformerConfig
+    model_type: ModelType = ModelType.encoder_or_decoder
 
 
 def _release_process_groups() -> None:
@@ -62,23 +70,30 @@ class MegatronEngine(Engine):
                 virtual_pipeline_model_parallel_size=interleave,
                 pipeline_dtype=backend.dtype,
                 batch_p2p_comm=False,  # batched, two interleaved stages swap each other's messages
-                calculate_per_token_loss=True,  # sum over ranks: the loss arrives divided by the global token count
+                calculate_per_token_loss=True,  # the loss arrives divided by the global token count, and stays as it is
             )
         self._schedule = get_forward_backward_func()
-        self._published: list[tuple[World, int, Tensor, bool]] = []
+        self._sums: list[GradientSum] = []
+        self._gathers: dict[DenseSet, WeightGather] = {}
+        self._kept_rows: dict[str, slice] = {}
+        self._has_published = False
         super().__init__(settings, config, layout, backend)
+        for stage in self.stages:
+            _wait_as_needed(stage, list(self._gathers.values()))
 
     def forward_backward(self, feed: Feed) -> list[Tensor]:
-        for chunk in self._chunks:
-            chunk.zero_grad_buffer()
+        for gradients in self._sums:
+            gradients.begin_step()
         shape = self.layout.micro_batches, self.layout.micro_rows, self.config.context
         losses = self._run_schedule(feed, shape, forward_only=False)
-        with on_device(self.backend.device):
-            for chunk in self._chunks:
-                chunk.finish_grad_sync()
-        if self.layout.stages > 1 and "tied_embedding" in self.parameters and self.settings.train.freeze == "none":
-            # The first and the last stage each hold a copy, and take the same step on it.
-            World.of(parallel_state.get_embedding_group()).sum(self._grad_of("tied_embedding"))
+        for gradients in self._sums:
+            gradients.send_the_rest()
+        for gradients in self._sums:
+            gradients.wait()
+        for item in self.owned:
+            if item.name == "tied_embedding" and self.layout.stages > 1:
+                # The first and the last stage each hold a copy, and take the same step on it.
+                World.of(parallel_state.get_embedding_group()).sum(item.grad)
         return losses
 
     @torch.no_grad()
@@ -86,24 +101,30 @@ class MegatronEngine(Engine):
         return self._run_schedule(feed, shape, forward_only=True)
 
     def publish(self) -> None:
+        """Start the new weights on their way to all ranks. Frozen weights travel once."""
+        self.wait_for_weights()
         super().publish()
-        for replicas, owner, weights, _ in self._published:
-            replicas.broadcast(weights, owner)
-        self._published = [bucket for bucket in self._published if bucket[-1]]  # frozen weights travel once
+        for kind, gather in self._gathers.items():
+            if kind.trained or not self._has_published:
+                gather.start()
+        self._has_published = True
+
+    def wait_for_weights(self) -> None:
+        _wait(self._gathers.values(), math.inf)
 
     def _run_schedule(self, feed: Feed, shape: Sequence[int], forward_only: bool) -> list[Tensor]:
         def keep(loss: Tensor) -> tuple[Tensor, int, Tensor]:
             return loss, 0, loss.detach()
 
-        def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable]:
-            return chunk(next(batches)), keep
+        def forward_step(batches: Iterator[MicroBatch], chunk: _Chunk) -> tuple[Tensor, Callable]:
+            return chunk.module(next(batches)), keep
 
         micro_batches, rows, seq = shape
         with on_device(self.backend.device):
             return self._schedule(
                 forward_step_func=forward_step,
                 data_iterator=[feed(stage.piece.layers) for stage in self.stages],
-                model=self._chunks,
+                model=[_Chunk(stage, self._schedule_config) for stage in self.stages],
                 num_microbatches=micro_batches,
                 # They only shape the boundary tensor, and ours has rows first.
                 seq_length=rows,
@@ -115,57 +136,51 @@ class MegatronEngine(Engine):
         ops = super()._ops()
         return ops._replace(dispatch=ExpertExchange(self.config, self.backend)) if self.layout.expert_size > 1 else ops
 
+    def _in_model(self, name: str) -> Tensor:
+        return self.parameters[name].data[self._kept_rows[name]]
+
     def _take_ownership(self) -> list[Owned]:
-        experts = {name for name in self.parameters if isinstance(self.declared[name].weight, RoutedExperts)}
-        spread = experts if self.layout.expert_size > 1 else set()
-        for name in spread:
-            self.parameters[name].allreduce = False  # type: ignore[attr-defined]  # else different experts are summed
-        owners = self._share_out(self.parameters.keys() - spread, parallel_state.get_data_parallel_group())
-        owners |= self._share_out(spread, parallel_state.get_expert_data_parallel_group())
-        self._wrap_stages()
-        owned = []
-        for name, parameter in self.parameters.items():
-            if owners[name] or self.settings.parallel.zero == 0:
-                primary = owners[name] and not (name == "tied_embedding" and self.layout.stage > 0)
-                weight = Shard.whole(parameter.data.float(), primary)
-                if name in spread:
-                    weight = weight._replace(
-                        first_row=self.layout.pieces[0].experts.start, total_rows=self.config.experts
-                    )
-                owned.append(Owned(name, weight, self._grad_of(name)))
-        return owned
+        sets = dense_sets(
+            {stage.piece: stage.declarations() for stage in self.stages},
+            ranks=self.layout.data_size,
+            expert_ranks=self.layout.expert_size,
+            zero=self.settings.parallel.zero > 0,
+            frozen=self.settings.train.freeze != "none",
+        )
+        return [item for kind, buckets in sets.items() for item in self._share(kind, buckets)]
 
-    def _share_out(self, names: set[str], group: torch.distributed.ProcessGroup) -> dict[str, bool]:
-        """Whether this rank owns each of the weights that `group` holds alike.
+    def _share(self, kind: DenseSet, buckets: Buckets) -> Iterator[Owned]:
+        """Set up the exchange of one set of weights, and yield what this rank keeps of them."""
+        group = parallel_state.get_expert_data_parallel_group if kind.spread else parallel_state.get_data_parallel_group
+        replicas = World.of(group())
+        parameters = {name: self.parameters[name] for name in buckets.weights}
+        if kind.sharded:
+            self._gathers[kind] = WeightGather(buckets, parameters, replicas)
+        if kind.trained:
+            self._sums.append(GradientSum(buckets, parameters, replicas, self.layout.micro_batches, kind.sharded))
 
-        Under ZeRO, each owner's weights become views of one buffer, which `publish` broadcasts.
-        """
-        replicas = World.of(group)
-        owners = assign_owners(((name, self.parameters[name]) for name in sorted(names)), replicas.size)
-        buckets: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
-        for name, owner in owners.items() if self.settings.parallel.zero else ():
-            weight = self.parameters[name]
-            buckets[owner, weight.dtype, weight.requires_grad].append(weight)
-        for (owner, _, trained), parameters in buckets.items():
-            sizes = [parameter.numel() + -parameter.numel() % _ALIGNMENT for parameter in parameters]
-            buffer = parameters[0].new_zeros(sum(sizes))
-            for parameter, place in zip(parameters, buffer.split(sizes), strict=True):
-                parameter.data = place[: parameter.numel()].view(parameter.shape)
-            self._published.append((replicas, owner, buffer, trained))
-        return {name: owner == replicas.rank for name, owner in owners.items()}
+        for name, parameter in parameters.items():
+            rows = buckets.owned_rows(name, replicas.rank)
+            if kind.sharded and not rows:
+                continue
+            kept = self._kept_rows[name] = slice(rows.start, rows.stop) if kind.sharded else slice(0, len(parameter))
+            weight = Shard(
+                self._in_model(name).float(),
+                first_row=self.layout.pieces[0].experts.start if kind.spread else kept.start,
+                total_rows=self.config.experts if kind.spread else len(parameter),
+                primary=bool(rows) and not (kind.tied and self.layout.stage > 0),
+            )
+            yield Owned(name, weight, self._sums[-1].grads[name][kept] if kind.trained else parameter.new_empty(0))
 
-    def _wrap_stages(self) -> None:
-        """Give each stage fp32 gradient buffers, whose reduction overlaps the last backward pass."""
-        config = self._schedule_config
-        self._chunks = []
-        for stage in self.stages:
-            stage.model_type = ModelType.encoder_or_decoder
-            options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, overlap_grad_reduce=True)
-            with quiet(), on_device(self.backend.device):
-                self._chunks.append(DistributedDataParallel(config, options, stage))
-        no_sync = [chunk.no_sync for chunk in self._chunks]
-        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-    def _grad_of(self, name: str) -> Tensor:
-        parameter: Any = self.parameters[name]
-        return parameter.main_grad if parameter.requires_grad else parameter.new_empty(0)
+def _wait_as_needed(stage: Stage, gathers: list[WeightGather]) -> None:
+    """Make each part of a stage's forward pass wait for its own weights, while later ones are still on their way."""
+    stage.register_forward_pre_hook(partial(_wait, gathers, use_of_start(stage.piece)))
+    for layer, block in stage.numbered_blocks():
+        block.register_forward_pre_hook(partial(_wait, gathers, use_of_block(layer)))
+    stage.before_head = partial(_wait, gathers, use_of_head(stage.piece))
+
+
+def _wait(gathers: Iterable[WeightGather], use: float, *_: object) -> None:
+    for gather in gathers:
+        gather.wait(use)

@@ -1,7 +1,5 @@
 """The engine for one device, which the others extend."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -63,8 +61,15 @@ class Engine:
         cast = [item for item in self._unpublished if self.parameters[item.name].dtype != torch.float32]
         self._unpublished = self.owned
         if cast:
-            copies = [self.parameters[item.name].data for item in cast]
+            copies = [self._in_model(item.name) for item in cast]
             torch._foreach_copy_(copies, [item.weight.tensor for item in cast])
+
+    def wait_for_weights(self) -> None:
+        """Wait until what was published has arrived. A forward pass does so by itself, block by block."""
+
+    def _in_model(self, name: str) -> Tensor:
+        """Return the model's copy of the rows of a weight that this rank keeps."""
+        return self.parameters[name].data
 
     def _ops(self) -> Ops:
         return self.backend.kernels.ops
@@ -90,12 +95,3 @@ def accumulate_in_fp32(parameter: Tensor, total: Tensor | None = None) -> Tensor
 
     parameter.register_post_accumulate_grad_hook(collect)
     return summed
-
-
-def assign_owners(parameters: Iterable[tuple[str, Tensor]], ranks: int) -> dict[str, int]:
-    """Deal whole weights to ranks, the largest first and each to the rank that has least."""
-    held, owners = [0] * ranks, {}
-    for name, parameter in sorted(parameters, key=lambda item: -item[1].numel()):
-        owners[name] = held.index(min(held))
-        held[owners[name]] += parameter.numel()
-    return owners

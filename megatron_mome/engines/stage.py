@@ -54,6 +54,8 @@ class Stage(Transformer):
         self.allocate(backend.device, backend.dtype)
         self._cross_entropy = backend.kernels.cross_entropy
         self._received: Tensor | None = None
+        # The loss reads the head's matrix without calling its module, so an engine cannot hook that.
+        self.before_head: Callable[[], None] = lambda: None
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         """Take the previous piece's output. A pipeline schedule calls it before each forward pass."""
@@ -98,6 +100,7 @@ class Stage(Transformer):
 
     def _loss(self, output: Output, batch: MicroBatch) -> Tensor:
         """Run the head on a flat output, and return what `forward` promises."""
+        self.before_head()
         targets, training = batch.targets, torch.is_grad_enabled()
         if batch.wants_verdicts:
             return judge(lambda places: output.at(places).logits, targets)

@@ -52,7 +52,6 @@ class Transformer(Layer):
         backbone = config.backbone
         vocab_shape = config.padded_vocab, config.width
 
-        # Weights are declared in the order of their use, which gradient buckets follow.
         is_first = 0 in piece.layers
         if is_first or (piece.has_head and config.tied):
             group = backbone.tied_group if config.tied else "embedding"

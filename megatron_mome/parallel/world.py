@@ -1,7 +1,7 @@
 """A group of processes, and the few collectives that they use."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -15,6 +15,8 @@ from torch import Tensor
 from megatron_mome.parallel.process_groups import open_device_group
 
 Value = TypeVar("Value")
+# Waits for a collective that was started. On a GPU only the current stream waits, and not the host.
+Wait = Callable[[], object]
 
 
 @dataclass
@@ -77,6 +79,28 @@ class World:
         """Sum a device tensor over the ranks, in place."""
         return self._sum(tensor, self.device_group)
 
+    def start_sum(self, tensor: Tensor) -> Wait:
+        return dist.all_reduce(tensor, group=self.device_group, async_op=True).wait
+
+    def start_reduce_scatter(self, tensor: Tensor) -> Wait:
+        """Start to sum a flat tensor over the ranks, in place. Each rank gets only its own equal part of the sum."""
+        mine = tensor.view(self.size, -1)[self.rank]
+        if self._has_reduce_scatter():
+            return dist.reduce_scatter_tensor(mine, tensor, group=self.device_group, async_op=True).wait
+        parts = torch.empty_like(tensor)
+        work = dist.all_to_all_single(parts, tensor, group=self.device_group, async_op=True)
+
+        def wait() -> None:
+            work.wait()
+            torch.sum(parts.view(self.size, -1), dim=0, out=mine)
+
+        return wait
+
+    def start_all_gather(self, tensor: Tensor) -> Wait:
+        """Start to fill a flat tensor, in place, with each rank's own equal part of it."""
+        mine = tensor.view(self.size, -1)[self.rank]
+        return dist.all_gather_into_tensor(tensor, mine, group=self.device_group, async_op=True).wait
+
     def sum_on_host(self, number: int) -> int:
         return int(self._sum(torch.tensor(number), self.host_group))
 
@@ -111,6 +135,10 @@ class World:
         """Wait for all ranks, and destroy the job's process groups. Every rank must call it."""
         self.gather(None)
         self.clean_up.close()
+
+    def _has_reduce_scatter(self) -> bool:
+        """gloo's is an all-reduce, which sends twice the bytes."""
+        return "nccl" in dist.get_backend(self.device_group)
 
     def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         if self.distributed:

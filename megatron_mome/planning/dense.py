@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_mome.engines.single import assign_owners
+from megatron_mome.engines.dense_sets import dense_sets
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.model.experts import RoutedExperts
 from megatron_mome.model.layer import Declared
 from megatron_mome.model.transformer import Piece, Transformer
 
@@ -30,29 +29,30 @@ class DenseSizes(NamedTuple):
 @cache
 def dense_sizes(config: ModelConfig, pieces: tuple[Piece, ...], owners: int, frozen: bool) -> DenseSizes:
     """Count the weights of a stage's pieces. ZeRO deals out those that `owners` ranks all hold among them."""
-    declared = {name: each for piece in pieces for name, each in _declarations(config, piece).items()}
-    weights = {name: torch.empty(each.weight.shape, device="meta") for name, each in declared.items()}
-    sizes = {name: weight.numel() for name, weight in weights.items()}
-    trained = {name for name in weights if not frozen or declared[name].in_memory}
+    by_piece = {piece: _declarations(config, piece) for piece in pieces}
+    groups = {name: each.weight.group for declared in by_piece.values() for name, each in declared.items()}
     expert_ranks = config.experts // len(pieces[0].experts) if config.experts else 1
-    spread = {name for name in weights if expert_ranks > 1 and isinstance(declared[name].weight, RoutedExperts)}
+    sets = dense_sets(by_piece, max(owners, expert_ranks), expert_ranks, zero=owners > 1, frozen=frozen)
 
-    # Neighbours in an expert group hold different experts under one name, so each of them owns its own.
     owned, moments = [0] * owners, [0] * owners
-    for names, neighbours in ((weights.keys() - spread, 1), (spread, min(expert_ranks, owners))):
-        dealt = assign_owners(((name, weights[name]) for name in sorted(names)), owners // neighbours)
-        for name, owner in dealt.items():
-            for rank in range(owner * neighbours, (owner + 1) * neighbours):
-                owned[rank] += sizes[name]
-                if name in trained:
+    for kind, buckets in sets.items():
+        for rank in range(owners):
+            # Neighbours in an expert group hold different experts under one name, so each of them owns its own.
+            replica = rank // expert_ranks if kind.spread else rank
+            for name, weight in buckets.weights.items():
+                rows = len(buckets.owned_rows(name, replica)) if kind.sharded else weight.shape[0]
+                size = weight.size * rows // weight.shape[0]
+                owned[rank] += size
+                if kind.trained:
                     # Muon has one moment, and a variance for each row that is too small to count. AdamW has two.
-                    moments[rank] += sizes[name] * (1 if declared[name].weight.group == "matrix" else 2)
+                    moments[rank] += size * (1 if groups[name] == "matrix" else 2)
 
+    sizes = {kind: sum(weight.size for weight in buckets.weights.values()) for kind, buckets in sets.items()}
     fullest = max(range(owners), key=lambda rank: owned[rank] + moments[rank])
     return DenseSizes(
         held=sum(sizes.values()),
-        trained=sum(sizes[name] for name in trained),
-        trained_experts=sum(sizes[name] for name in trained & spread),
+        trained=sum(size for kind, size in sizes.items() if kind.trained),
+        trained_experts=sum(size for kind, size in sizes.items() if kind.trained and kind.spread),
         owned=owned[fullest],
         moments=moments[fullest],
         mean_owned=sum(owned) // owners,

@@ -49,7 +49,8 @@ def _dense(stage: PlannedStage) -> list[Transfer]:
         ranks = stage.data_size // stride
         share = count * _to_others(ranks)
         published = stage.itemsize * share if stage.settings.parallel.zero else 0
-        found.append(Transfer("gradients", _ALL_REDUCE * FP32 * share, ranks=ranks, stride=stride, ring=True))
+        passes = 1 if stage.settings.parallel.zero else _ALL_REDUCE
+        found.append(Transfer("gradients", passes * FP32 * share, ranks=ranks, stride=stride, ring=True))
         found.append(Transfer("weights", published, ranks=ranks, stride=stride, ring=True))
 
     # The two ends of a pipeline each hold a tied embedding, and sum its gradient.

@@ -111,6 +111,7 @@ class Trainer:
 
     def weights(self) -> dict[str, Shard]:
         """Return the fp32 weights that this rank keeps, by name. A table's rows are as they were last updated."""
+        self.engine.wait_for_weights()  # in fp32 they share their memory with the model's
         shards = {item.name: item.weight for item in (*self.engine.owned, *self.engine.frozen)}
         for name, constant in self.constants.items():
             shards[name] = Shard.whole(constant, primary=self.world.rank == 0)

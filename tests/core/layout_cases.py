@@ -163,13 +163,15 @@ def one_case(joined, data, start, out, case):
     session = opened()
     results = {"samples": session.samples(session.trainer.batcher.samples(session.trainer.steps_done))}
     results["stage"] = session.trainer.layout.stage
-    results["state_bytes"] = sum(tensor.nbytes for name, tensor in state_of(session).items() if "table" not in name)
+    shards = [shard for shards in session.state().values() for name, shard in shards.items() if "table" not in name]
+    results["state_bytes"] = sum(shard.tensor.nbytes for shard in shards)
+    results["saved_bytes"] = sum(shard.tensor.nbytes for shard in shards if shard.primary)
     with Recorder() as recorder:
         results["validation"] = session.validate()
         results["core"] = score_core(TASKS, TrainerScorer(session.trainer), Tokenizer.load(data / "tokenizer.json"))
         results["step"] = record_step(session, RunFolder(out / "step"))
         results["loads"] = session.trainer.loads.tolist()
-        list(session.steps(session.trainer.steps_done + 1))  # gradient reduction overlaps from the second step on
+        list(session.steps(session.trainer.steps_done + 1))  # with the weights of the step before on their way
     results["calls"] = recorder.calls
     if not case.endswith("*"):
         return results

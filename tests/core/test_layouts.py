@@ -220,7 +220,7 @@ def test_no_rank_ever_holds_more_than_its_share_of_a_table(results, ranks):
 def test_zero_shards_the_dense_state_and_each_rank_saves_its_share(results, alone):
     whole = sum(tensor.nbytes for name, tensor in state_of(alone("dense")).items())
     got = results(3, "dense plain")
-    assert sum(rank["state_bytes"] for rank in got) == whole
+    assert sum(rank["saved_bytes"] for rank in got) == whole
     assert max(rank["state_bytes"] for rank in got) < 0.4 * whole
     assert len(list(got[0]["step"].before.folder.glob("optimizer-*"))) == 3
 

@@ -63,7 +63,7 @@ def held_bytes(trainer):
         "table_shards": [tensor for table in tables for tensor in table.store.state().tensors()],
         "working_set": [tensor for table in tables for tensor in (table._working, table.grad)],
     }
-    kinds["gradients"] += [each.main_grad for each in parameters if hasattr(each, "main_grad")]
+    kinds["gradients"] += [gradients.buffer for gradients in getattr(trainer.engine, "_sums", ())]
     seen, held = {}, {}
     for kind, tensors in kinds.items():
         before = sum(seen.values())
