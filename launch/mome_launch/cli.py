@@ -15,6 +15,7 @@ from mome_launch.cluster.streams import guard_streams
 from mome_launch.commands.bank import bank
 from mome_launch.commands.bench_data import bench_data
 from mome_launch.commands.bench_kernel import bench_kernel
+from mome_launch.commands.bench_link import bench_link
 from mome_launch.commands.bench_model import (
     bench_bank,
     bench_decode,
@@ -114,6 +115,7 @@ def _app() -> typer.Typer:
     bench.command("train", **_WITH_SETTINGS)(bench_train)
     bench.command("decode", **_WITH_SETTINGS)(bench_decode)
     bench.command("exchange", **_WITH_SETTINGS)(bench_exchange)
+    bench.command("link", **_WITH_SETTINGS)(bench_link)
     bench.command("score", **_WITH_SETTINGS)(bench_score)
     bench.command("memory", **_WITH_SETTINGS)(bench_memory)
     bench.command("update")(bench_update)

@@ -23,6 +23,10 @@ ROUTED_RECIPE = "d12_mome_c1_m6"
 DEFAULT_RECIPES = ("d12_base", ROUTED_RECIPE)
 DEFAULT_SHARES = (0.01, 0.1, 0.9)
 DEFAULT_BANK_SIZES = (2**16, 2**20)
+# The step that `bench_link` times unless it is given a recipe, and the sizes of the text that it prepares.
+_LINK_RECIPE = "small"
+_LINK_STEP = {"model.layers": 8, "model.width": 256, "train.batch_rows": 64, "train.micro_rows": 32}
+_LINK_VOCAB_SIZE, _LINK_SEQ_LEN = 1024, 48
 
 Overrides = Mapping[str, Any] | None
 Result = dict[str, Any]
@@ -121,6 +125,32 @@ def check_exchange(
             "mome bench exchange needs a routed memory such as MoME, and --nproc 2 or more, or torchrun."
         )
     return settings, _dataset(data)
+
+
+def bench_link(
+    recipe: str | None, overrides: Overrides, *, data: Path | None, shares: Sequence[float], rounds: int, steps: int
+) -> Result | None:
+    """Time training steps on throttled links, as a rank that `mome bench link` has started. Rank 0 gets a result."""
+    from mome_launch.run.preflight import job_size
+
+    settings, dataset = check_link(recipe, overrides, data=data, ranks=job_size())
+    from mome_launch.bench.link import time_links
+
+    return time_links(settings, dataset, shares, rounds, steps)
+
+
+def check_link(
+    recipe: str | None, overrides: Overrides, *, data: Path | None, ranks: int
+) -> tuple[Settings, "Dataset"]:
+    """Refuse a run that cannot be timed on `ranks` CPU ranks. Return its settings and data."""
+    defaults = {"run.device": "cpu"} | ({} if recipe else _LINK_STEP)
+    settings = _settings(recipe or _LINK_RECIPE, defaults | dict(overrides or {}))
+    if settings.run.device != "cpu":
+        raise SettingsError(f"mome bench link runs on CPU ranks; leave out run.device={settings.run.device}.")
+    check_layout(settings, ranks)
+    from mome_launch.bench.text import bench_dataset
+
+    return settings, bench_dataset(data, vocab_size=_LINK_VOCAB_SIZE, seq_len=_LINK_SEQ_LEN)
 
 
 def bench_memory(

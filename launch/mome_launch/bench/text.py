@@ -13,12 +13,13 @@ from mome_data.named_corpora import PAPER_SEQ_LEN, PAPER_VOCAB_SIZE
 from mome_data.python_text import prepare_python_text
 
 
-def bench_dataset(data: Path | None) -> Dataset:
-    """Open `data`, or else Python's own text at the paper's sizes, which is prepared once into the user's cache."""
+def bench_dataset(data: Path | None, vocab_size: int = PAPER_VOCAB_SIZE, seq_len: int = PAPER_SEQ_LEN) -> Dataset:
+    """Open `data`, or else Python's own text at these sizes, which is prepared once into the user's cache."""
     if data is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        data = cache / "megatron-mome" / f"python-{platform.python_version()}-text-v{FORMAT_VERSION}"
-        prepare_python_text(data, vocab_size=PAPER_VOCAB_SIZE, seq_len=PAPER_SEQ_LEN)
+        name = f"python-{platform.python_version()}-text-{vocab_size}-{seq_len}-v{FORMAT_VERSION}"
+        data = cache / "megatron-mome" / name
+        prepare_python_text(data, vocab_size=vocab_size, seq_len=seq_len)
     return Dataset(data)
 
 

@@ -133,8 +133,13 @@ def bench_bank(
     report(result, as_json, print_results)
 
 
-def _one_recipe(arguments: list[str]) -> tuple[str, dict[str, Any]]:
+def one_recipe_or_none(arguments: list[str]) -> tuple[str | None, dict[str, Any]]:
     recipes, overrides = split_arguments(arguments)
     if len(recipes) > 1:
         raise SettingsError(f"This benchmark takes one recipe; found {', '.join(recipes)}.")
-    return recipes[0] if recipes else ROUTED_RECIPE, overrides
+    return recipes[0] if recipes else None, overrides
+
+
+def _one_recipe(arguments: list[str]) -> tuple[str, dict[str, Any]]:
+    recipe, overrides = one_recipe_or_none(arguments)
+    return recipe or ROUTED_RECIPE, overrides
