@@ -2,40 +2,14 @@
 
 from unittest import mock
 
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from collectives import BytesSent
 from mome_launch.bench.profile import profile_run
 from mome_launch.cluster import fit
 from runs import open_session
 
 STEPS = 4
-
-
-class BytesSent(TorchDispatchMode):
-    """Whichever library sends them. Ring collectives count as the mean rank's share."""
-
-    total = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "c10d":
-            given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False))
-            self.total += self._size(function._opname, given, dist.ProcessGroup.unbox(given["process_group"]))
-        return function(*args, **kwargs or {})
-
-    def _size(self, name, given, group):
-        others = (group.size() - 1) / group.size()
-        if name == "alltoall_base_":
-            sent, counts = given["input"], given["input_split_sizes"]
-            return sent[counts[group.rank()] :].nbytes if counts else others * sent.nbytes
-        if name == "_allgather_base_":
-            return others * given["output_tensor"].nbytes
-        if name == "allgather_":
-            return others * sum(tensor.nbytes for tensor in given["output_tensors"][0])
-        if name == "_reduce_scatter_base_":
-            return others * given["input_tensor"].nbytes
-        passes = {"allreduce_": 2 * others, "allreduce_coalesced_": 2 * others, "broadcast_": others}
-        return (passes | {"send": 1, "recv_": 0})[name] * sum(tensor.nbytes for tensor in given["tensors"])
 
 
 class OperatorClock(TorchDispatchMode):

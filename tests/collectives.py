@@ -24,6 +24,32 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+class BytesSent(TorchDispatchMode):
+    """Adds up the bytes that this rank sends, through any library. A ring counts as its mean rank does."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False))
+            self.total += self._size(function._opname, given, dist.ProcessGroup.unbox(given["process_group"]))
+        return function(*args, **kwargs or {})
+
+    def _size(self, name, given, group):
+        others = (group.size() - 1) / group.size()
+        if name == "alltoall_base_":
+            sent, counts = given["input"], given["input_split_sizes"]
+            return sent[counts[group.rank()] :].nbytes if counts else others * sent.nbytes
+        if name == "_allgather_base_":
+            return others * given["output_tensor"].nbytes
+        if name == "allgather_":
+            return others * sum(tensor.nbytes for tensor in given["output_tensors"][0])
+        if name == "_reduce_scatter_base_":
+            return others * given["input_tensor"].nbytes
+        passes = {"allreduce_": 2 * others, "allreduce_coalesced_": 2 * others, "broadcast_": others}
+        return (passes | {"send": 1, "recv_": 0})[name] * sum(tensor.nbytes for tensor in given["tensors"])
+
+
 def stuck_calls(calls_by_rank):
     """Where each rank would hang if every call blocked until all its members had reached it; empty if none would.
 
