@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mome.compilers import require_c_compiler, uses_triton_on_gpus
@@ -39,6 +40,7 @@ class Kernels:
     rowwise_rows: Callable[..., None]
     gather_rows: Callable[[Tensor, Tensor, Tensor], object]
     add_rows: Callable[[Tensor, Tensor, Tensor], object]
+    sum_segments: Callable[[Tensor, Tensor, Tensor, Tensor], object]
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def triton_runs_on(device: torch.device) -> bool:
 
 def triton_kernels(device: torch.device) -> Kernels:
     import mome_kernels
-    from mome_kernels import loss, mlp, picks, rotary, sparse, whole_rows
+    from mome_kernels import loss, mlp, picks, rotary, rows, sparse, whole_rows
 
     on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
@@ -122,6 +124,7 @@ def triton_kernels(device: torch.device) -> Kernels:
         rowwise_rows=sparse.rowwise_rows,
         gather_rows=mome_kernels.gather_rows,
         add_rows=mome_kernels.add_rows,
+        sum_segments=rows.sum_segments,
     )
 
 
@@ -138,6 +141,7 @@ def torch_kernels() -> Kernels:
         rowwise_rows=rowwise_rows,
         gather_rows=_gather_rows,
         add_rows=_add_rows,
+        sum_segments=_sum_segments,
     )
 
 
@@ -155,3 +159,10 @@ def _gather_rows(source: Tensor, rows: Tensor, out: Tensor) -> Tensor:
 
 def _add_rows(target: Tensor, rows: Tensor, source: Tensor) -> Tensor:
     return target.index_add_(0, rows, source.to(target.dtype))
+
+
+def _sum_segments(source: Tensor, order: Tensor, starts: Tensor, out: Tensor) -> None:
+    # A bag is summed in order on a GPU too, where index_add_ is not. One table at a time bounds the copies.
+    for terms, sums in zip(source.unbind(1), out, strict=True):
+        bags = F.embedding_bag(order, terms.flatten(1).float().contiguous(), starts[:-1], mode="sum")
+        sums.copy_(bags.view_as(sums))

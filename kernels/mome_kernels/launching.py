@@ -47,6 +47,15 @@ def require_contiguous(**tensors: Tensor) -> None:
             raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()} for {list(tensor.shape)}")
 
 
+def require_contiguous_rows(**tensors: Tensor) -> None:
+    """Check that each row is contiguous. There may be gaps between rows."""
+    for name, tensor in tensors.items():
+        if not tensor[:1].is_contiguous():
+            raise ValueError(
+                f"each row of {name} must be contiguous, got strides {tensor.stride()} for {list(tensor.shape)}"
+            )
+
+
 # Triton's own cdiv and next_power_of_2 cost microseconds a call on the host, which shows in decoding.
 def ceil_div(size: int, block: int) -> int:
     return -(-size // block)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mome_kernels.launching import FLOAT_TYPES, ceil_div, on_device_of, require_contiguous, require_dtype, require_shape
-from mome_kernels.rows import WITH_ASSERTS, check_rows, load_rows, row_tile, row_tiling
+from mome_kernels.launching import ceil_div, on_device_of, require_contiguous, require_dtype, require_shape
+from mome_kernels.rows import WITH_ASSERTS, check_gather, check_rows, load_rows, row_tile, row_tiling
 from mome_kernels.update import UPDATE_TILE, adamw_scalars, adamw_step, check_state, flushed
 
 _DECAYS = tl.constexpr(3)
@@ -58,6 +58,7 @@ def _gather_current_kernel(
     row_count: tl.int32,
     now: tl.int32,
     LINE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -72,7 +73,8 @@ def _gather_current_kernel(
     weight = tl.load(weights + offsets, inside)
     exp_avg = tl.load(exp_avgs + offsets, coasts, other=0)
     exp_avg_sq = tl.load(exp_avg_sqs + offsets, coasts, other=0)
-    tl.store(out + index * COLUMNS + column, _coasted(weight, exp_avg, exp_avg_sq, history, since, now, LINE), inside)
+    current = _coasted(weight, exp_avg, exp_avg_sq, history, since, now, LINE)
+    tl.store(out + index * OUT_STRIDE + column, current, inside)
 
 
 @triton.jit(**_SIZES)
@@ -162,13 +164,12 @@ def gather_current(
 ) -> None:
     """Set out[i] to row rows[i] as it would be after the updates that it has missed. No state changes."""
     check_state(weight=weight, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
-    check_rows(weight, rows, out=out)
-    require_dtype(FLOAT_TYPES, out=out)
+    check_gather(weight, rows, out)
     tensors = weight, exp_avg, exp_avg_sq, updated, history, rows, out
     sizes = _checked_sizes(weight, updated, history, rows)
     grid, tiling = row_tiling(weight, len(rows), UPDATE_TILE)
     with on_device_of(*tensors):
-        _gather_current_kernel[grid](*tensors, *sizes, history.shape[1], **tiling, **WITH_ASSERTS)
+        _gather_current_kernel[grid](*tensors, *sizes, history.shape[1], out.stride(0), **tiling, **WITH_ASSERTS)
 
 
 def adamw_rows(

@@ -18,6 +18,7 @@ from megatron_mome.optim.rates import Rates
 from megatron_mome.tables.optimizer import TableOptimizer
 from megatron_mome.tables.plan import RowPlan, plan_rows
 from megatron_mome.tables.table import ShardedTable
+from megatron_mome.tables.working_set import WorkingSet
 
 # A plan is by pipeline stage and by layer. Here there is one of each.
 _STAGES = _LAYERS = (0,)
@@ -47,6 +48,7 @@ class EmbeddingShard:
         # With equal shares, the last of them padded, rows are divided as a DTensor divides them.
         padded_rows = math.ceil(row_count / self.world.size) * self.world.size
         self.table = ShardedTable((padded_rows, channels), _STAGES, ranks, optimizer, on_host)
+        self._working_set = WorkingSet([self.table])
         self.owned = range(row_count)[self.table.owned.start : self.table.owned.stop]
         # A state dict holds this very tensor, so it shows if the rows have parted from the history beside them.
         self.updates = torch.zeros((), dtype=torch.int64)
@@ -109,8 +111,8 @@ class EmbeddingShard:
         """
         if self._norm is None and self.ranks.meet(STEP, flag=bool(self._gradient)):
             rows, grad = self._gradient.take()
-            self.table.take_grad(self._plan(rows), grad)
-            self.table.return_grad()
+            self._working_set.take_grad(self._plan(rows), grad[None])
+            self._working_set.return_grad()
             (norm,) = reduce_norm([self.table.shard(self.table.grad)], grad.new_empty(0), self.world).tolist()
             self._norm, self._grad_scale = norm, 1 / self.world.size
         return None if self._norm is None else self._norm * self._grad_scale
@@ -141,9 +143,9 @@ class EmbeddingShard:
             culprit = f"The id {strays[0]}" if len(strays) else "An id on another rank"
             raise IndexError(f"{culprit} is out of range for a ShardedEmbedding of {self.shape[0]:,} rows.")
         plan = self._plan(on_host)
-        self.table.fetch(plan, with_grad=False)
+        self._working_set.fetch(plan, with_grad=False)
         (rows,) = plan.micro_batches[_LAYERS]
-        (lookup,) = self.table.lookups(rows, layers=1)
+        (lookup,) = self._working_set.lookups(self.table, rows, layers=1)
         return plan.wanted, lookup
 
     def _plan(self, rows: np.ndarray) -> RowPlan:

@@ -34,6 +34,13 @@ class MicroRows(NamedTuple):
     order: Tensor  # the tokens, stably sorted by row
 
 
+class Segments(NamedTuple):
+    """Which of the asked rows are each touched row: those at order[starts[i] : starts[i + 1]], in rank order."""
+
+    order: Tensor
+    starts: Tensor
+
+
 @dataclass(frozen=True)
 class Route:
     """How a table's rows travel within its group in one step."""
@@ -44,6 +51,7 @@ class Route:
     touched: Tensor  # the rows of this shard that get a gradient in any copy of the table, ascending
     touched_on_host: np.ndarray
     asked_to_touched: Tensor
+    segments: Segments | None  # None without process groups, where no gradient travels
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ def plan_rows(
     backend: Backend,
 ) -> RowPlan:
     """Plan the rows [micro-batches, tokens] that this rank reads in its layers. Every rank must call it."""
-    group, upload = layout.table_group, backend.upload
+    group, replicas, upload = layout.table_group, layout.table_replicas, backend.upload
 
     # The working set has each row once, whichever layers and micro-batches read it.
     grouped = {layers: [_group_by_row(micro_batch) for micro_batch in each] for layers, each in rows.items()}
@@ -80,23 +88,29 @@ def plan_rows(
     # Tell each owner which of its rows are wanted.
     wanted_counts = _counts_by_owner(wanted, table_rows, group.size)
     owned = share(table_rows, group.rank, group.size)
-    asked_by_rank = [each - np.uint32(owned.start) for each in _exchange(group, wanted, wanted_counts)]
+    asked_of_any, asked_counts = _exchange(group, wanted, wanted_counts)
+    asked_of_any = asked_of_any - np.uint32(owned.start)
 
     def route(stages: Readers) -> Route:
-        reads = np.isin(layout.table_group_stages(), stages)
-        asked = [each if is_reader else each[:0] for each, is_reader in zip(asked_by_rank, reads, strict=True)]
-        touched, places = union_of(asked)
-        if layout.table_replicas.distributed:
-            touched = _union_over_ranks(layout.table_replicas, touched, len(owned))
-            places = [np.searchsorted(touched, each) for each in asked]
+        reads = np.isin(layout.table_group_stages(), stages)  # for each rank
+        asked = asked_of_any if reads.all() else asked_of_any[reads.repeat(asked_counts)]
+        touched, places, order = _group_by_row(asked)
+        if replicas.distributed:
+            touched_here, touched = touched, _union_over_ranks(replicas, touched, len(owned))
+            places = np.searchsorted(touched, touched_here)[places]
+        segments = None
+        if group.distributed or replicas.distributed:
+            lengths = np.bincount(places, minlength=len(touched))
+            segments = Segments(upload(order), upload(np.append(0, lengths).cumsum(dtype=np.int32)))
         touched = touched.astype(np.int64)
         return Route(
             wanted_counts=(wanted_counts * (layout.stage in stages)).tolist(),
-            asked=upload(np.concatenate(asked, dtype=np.int64)),
-            asked_counts=[len(each) for each in asked],
+            asked=upload(asked.astype(np.int64)),
+            asked_counts=(reads * asked_counts).tolist(),
             touched=upload(touched),
             touched_on_host=touched,
-            asked_to_touched=upload(np.concatenate(places, dtype=np.int64)),
+            asked_to_touched=upload(places),
+            segments=segments,
         )
 
     return RowPlan(micro_batches, {stages: route(stages) for stages in dict.fromkeys(readers)}, wanted)
@@ -107,16 +121,18 @@ def _counts_by_owner(ascending: np.ndarray, table_rows: int, ranks: int) -> np.n
     return np.diff(np.searchsorted(ascending, starts), append=len(ascending))
 
 
-def _exchange(world: World, rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-    """Send each rank its run of `rows`, and return the run that each has sent here."""
+def _exchange(world: World, rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Send each rank its run of `rows`. Return the runs that arrive, in rank order, and their lengths."""
     received, received_counts = world.exchange_ids(rows.view(np.int32), counts.tolist())
-    return _split(received.view(np.uint32), received_counts)
+    return received.view(np.uint32), received_counts
 
 
 def _union_over_ranks(world: World, ascending: np.ndarray, table_rows: int) -> np.ndarray:
     """Return the rows that any rank has. Each rank joins those of one range, and then sends them to all."""
-    mine, _ = union_of(_exchange(world, ascending, _counts_by_owner(ascending, table_rows, world.size)))
-    return np.concatenate(_exchange(world, np.tile(mine, world.size), np.full(world.size, len(mine))))
+    in_my_range, _ = _exchange(world, ascending, _counts_by_owner(ascending, table_rows, world.size))
+    mine = _group_by_row(in_my_range).distinct
+    union, _ = _exchange(world, np.tile(mine, world.size), np.full(world.size, len(mine)))
+    return union
 
 
 class _Grouped(NamedTuple):
@@ -128,6 +144,10 @@ class _Grouped(NamedTuple):
 
 
 def _group_by_row(rows: np.ndarray) -> _Grouped:
+    if np.all(rows[1:] > rows[:-1]):  # as when one rank asks, or one set is joined
+        in_place = np.arange(len(rows), dtype=np.int32)
+        return _Grouped(rows.astype(np.uint32, copy=False), in_place, in_place)
+
     # Position and row are the low and high half of one key: numpy's vectorised sort is several times faster than its
     # stable argsort, and than np.unique.
     keys = np.empty((len(rows), 2), "<u4")
@@ -147,11 +167,7 @@ def _group_by_row(rows: np.ndarray) -> _Grouped:
 
 def union_of(sets: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return the distinct rows of some ascending sets, and where each set's rows lie among them."""
-    joined = np.concatenate([np.empty(0, np.uint32), *sets])
-    if np.all(joined[1:] > joined[:-1]):  # as with one set, or one for each layer of Engram
-        union, places = joined, np.arange(len(joined), dtype=np.int32)
-    else:
-        union, places, _ = _group_by_row(joined)
+    union, places, _ = _group_by_row(np.concatenate([np.empty(0, np.uint32), *sets]))
     return union, _split(places, [len(each) for each in sets])
 
 

@@ -1,19 +1,20 @@
 """From settings to a number of steps, an engine and tables."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from megatron_mome.backend import Backend
 from megatron_mome.engines.single import Engine
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.size import flops_per_token
-from megatron_mome.optim.schedule import check_host_rates
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.settings.architecture import model_config
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
 from megatron_mome.tables.optimizer import TableOptimizer
-from megatron_mome.tables.slots import SlotFetchedTable
+from megatron_mome.tables.slots import SlotWorkingSet
 from megatron_mome.tables.table import ShardedTable
+from megatron_mome.tables.working_set import WorkingSet, sharing_an_exchange
 
 
 def with_steps(settings: Settings, vocab_size: int, seq_len: int) -> Settings:
@@ -46,11 +47,14 @@ def build_tables(
     """Return the tables by name. Every rank holds a share of every table, whichever stages read it."""
     tables: dict[str, ShardedTable] = {}
     on_host = settings.memory.place == "host"
-    check_host_rates(settings, config)
     for name, layers in config.table_layers.items():
         stages = tuple(sorted({layout.stage_of(layer) for layer in layers}))
-        if settings.memory.fetch == "slots":
-            tables[name] = SlotFetchedTable(config.table_shape, stages, layout, optimizer, on_host, config.top_k)
-        else:
-            tables[name] = ShardedTable(config.table_shape, stages, layout, optimizer, on_host)
+        tables[name] = ShardedTable(config.table_shape, stages, layout, optimizer, on_host)
     return tables
+
+
+def build_working_sets(settings: Settings, config: ModelConfig, tables: Iterable[ShardedTable]) -> list[WorkingSet]:
+    """Return the working sets through which the tables are read. Each has one exchange for all of its tables."""
+    if settings.memory.fetch == "slots":
+        return [SlotWorkingSet(together, config.top_k) for together in sharing_an_exchange(tables)]
+    return [WorkingSet(together) for together in sharing_an_exchange(tables)]

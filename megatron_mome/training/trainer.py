@@ -24,7 +24,7 @@ from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
 from megatron_mome.tables.optimizer import TABLE_OPTIMIZERS
 from megatron_mome.training.batches import Batch, Batcher
-from megatron_mome.training.build import build_engine, build_tables
+from megatron_mome.training.build import build_engine, build_tables, build_working_sets
 from megatron_mome.training.hook import Hook
 
 
@@ -41,6 +41,7 @@ class Trainer:
         self.engine = build_engine(settings, config, self.layout, backend)
         self.table_optimizer = TABLE_OPTIMIZERS[settings.optim.table](backend)
         self.tables = build_tables(settings, config, self.layout, self.table_optimizer)
+        self.working_sets = build_working_sets(settings, config, self.tables.values())
         self.constants = empty_constants(config, "cpu")  # the indexer's, which are among the `weights()`
         self.batcher = Batcher(
             batch_rows=settings.train.batch_rows,
@@ -80,8 +81,8 @@ class Trainer:
         with record_function("mome/compute"):
             losses = self.engine.forward_backward(feed)
         with record_function("mome/return"):
-            for table in self.tables.values():
-                table.return_grad()
+            for working_set in self.working_sets:
+                working_set.return_grad()
         return self._sum_over_ranks(losses, wants_stop)
 
     @record_function("mome/optimizer")
@@ -152,8 +153,9 @@ class Trainer:
     @record_function("mome/fetch")
     def _fetch(self, batch: Batch, totals: StepTotals | None, next_batch: Batch | None = None) -> Feed:
         """Fetch the tables' working sets, which must end before a schedule starts. Evaluation has no `totals`."""
-        for table in self.tables.values():
-            table.fetch(batch.plan, with_grad=totals is not None, next_plan=next_batch.plan if next_batch else None)
+        next_plan = next_batch.plan if next_batch else None
+        for working_set in self.working_sets:
+            working_set.fetch(batch.plan, with_grad=totals is not None, next_plan=next_plan)
         return partial(self._micro_batches, batch, totals)
 
     def _micro_batches(self, batch: Batch, totals: StepTotals | None, layers: range) -> Iterator[MicroBatch]:
@@ -178,10 +180,12 @@ class Trainer:
         """Return the table rows that micro-batch `index` reads in each of `layers` that has a memory."""
         lookups: dict[int, Lookup] = {}
         for name, all_readers in self.config.table_layers.items():
+            table = self.tables[name]
+            working_set = next(each for each in self.working_sets if table in each.tables)
             for with_same_rows, micro_batches in batch.plan.micro_batches.items():
                 readers = [layer for layer in all_readers if layer in with_same_rows and layer in layers]
                 if readers:
-                    copies = self.tables[name].lookups(micro_batches[index], len(readers))
+                    copies = working_set.lookups(table, micro_batches[index], len(readers))
                     lookups.update(zip(readers, copies, strict=True))
         return lookups
 

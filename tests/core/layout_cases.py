@@ -16,6 +16,7 @@ from megatron_mome.parallel.shard import Shard
 from megatron_mome.tables.optimizer import TableAdamW
 from megatron_mome.tables.plan import plan_rows
 from megatron_mome.tables.table import ShardedTable
+from megatron_mome.tables.working_set import WorkingSet
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_data.tokenizer import Tokenizer
 from mome_launch.run.check import record_step
@@ -219,11 +220,12 @@ def step_with_idle_ranks(joined, data, folder):
     table.store.state().weight.copy_(torch.tensor([10.0, 20.0])[list(table.owned), None, None])
     rows = np.array([[[1, 0, 1], [1], []][world.rank]], dtype=np.int64)
     plan = plan_rows({(0,): rows}, 2, [(0,)], layout, backend)
-    table.fetch(plan, with_grad=True)
-    (lookup,) = table.lookups(plan.micro_batches[(0,)][0], 1)
+    working_set = WorkingSet([table])
+    working_set.fetch(plan, with_grad=True)
+    (lookup,) = working_set.lookups(table, plan.micro_batches[(0,)][0], 1)
     read = lookup.table[lookup.rows]
     read.sum().backward()
-    table.return_grad()
+    working_set.return_grad()
     grad = table.grad[:, 0, 0].tolist()
     table.update(Rates(lr=1.0, betas=(0.8, 0.9), eps=1e-10, weight_decay=0.0))
     session.trainer.steps_done = 1
@@ -244,8 +246,9 @@ def three_rank_cases(joined, data, starts, out):
 
     faulty = open_session(data, starts / "top2", joined, **changes_of("top2"))
     table = faulty.trainer.tables["blocks.1.attention.memory.table"]
-    returned = table.return_grad
-    table.return_grad = lambda: (returned(), table.grad.mul_(1.01))
+    (working_set,) = faulty.trainer.working_sets
+    returned = working_set.return_grad
+    working_set.return_grad = lambda: (returned(), table.grad.mul_(1.01))
     results["faulty"] = record_step(faulty, RunFolder(out / "faulty"))
     return results
 

@@ -7,6 +7,7 @@ from ahead_of_time import SHARED_MEMORY_LIMIT, compile_launches
 from mome_kernels import add_rows, gather_rows, table_update
 from mome_kernels.read_backward import read_backward
 from mome_kernels.read_forward import read_forward
+from mome_kernels.rows import sum_segments
 from mome_kernels.whole_rows import sum_rows
 
 # (heads, slots, width, top_k): d12 with its four table widths, d24, Llama 125M and 350M, Qwen3.
@@ -45,11 +46,16 @@ def launch_whole_rows(width, reads=2**20, row_count=600_000):
     sum_rows(meta(reads, width), rows, rows, row_count)
 
 
+def launch_segments(width, tables=6, asked=30_000, touched=500):
+    order, starts = meta(asked, dtype=torch.int32), meta(touched + 1, dtype=torch.int32)
+    sum_segments(meta(asked, tables, width), order, starts, meta(tables, touched, width, dtype=torch.float32))
+
+
 def launch_table_kernels(row_count=32_768, touched=10_000, step=1):
     table, grad = (meta(count, 6, 128, dtype=torch.float32) for count in (row_count, touched))
     rows, compact = meta(touched, dtype=torch.int32), meta(touched, 6, 128)
     table_update(table, table, table, grad, rows, lr=step - 1, betas=(0.8, 0.995), eps=1e-10, weight_decay=0, step=step)
-    gather_rows(table, rows, compact)
+    gather_rows(table, rows, meta(touched, 6, 6, 128)[:, 1])
     add_rows(table, rows, compact)
 
 
@@ -60,6 +66,7 @@ def paper_launches():
         launch_read(*shape, weighted=True)
     for width in ROW_WIDTHS:
         launch_whole_rows(width)
+        launch_segments(width)
     launch_table_kernels()
 
 
@@ -68,6 +75,7 @@ def launches_of_many_sizes():
         launch_read(*PAPER_SHAPES[0], tokens=size + 1, row_count=size)
         launch_table_kernels(size, size, size)
         launch_whole_rows(64, reads=size + 1, row_count=size)
+        launch_segments(64, asked=size, touched=size)
 
 
 @pytest.mark.slow
@@ -76,11 +84,12 @@ def test_no_spills_at_the_papers_shapes(capability):
     kernels = compile_launches(paper_launches, capability)
     assert sum(kernel.name == "_read_backward_kernel" for kernel in kernels) == len(PAPER_SHAPES + WEIGHTED_SHAPES)
     assert sum(kernel.name == "_sum_rows_kernel" for kernel in kernels) == len(ROW_WIDTHS)
+    assert sum(kernel.name == "_sum_segments_kernel" for kernel in kernels) == len(ROW_WIDTHS)
     assert [kernel for kernel in kernels if kernel.spill_bytes] == []
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY_LIMIT[capability]
     # Rows of values and tables must travel 16 bytes at a time, or the bandwidth is out of reach.
     moving_rows = ("_read_forward_kernel", "_read_backward_kernel", "_table_update_kernel", "_move_rows_kernel")
-    moving_rows += ("_sum_rows_kernel",)
+    moving_rows += ("_sum_rows_kernel", "_sum_segments_kernel")
     assert [kernel for kernel in kernels if kernel.name in moving_rows and max(kernel.load_bits) < 128] == []
 
 
@@ -99,4 +108,5 @@ def test_sizes_and_rates_cause_no_recompilation():
         "_find_runs_kernel",
         "_sum_rows_kernel",
         "_join_pieces_kernel",
+        "_sum_segments_kernel",
     ]

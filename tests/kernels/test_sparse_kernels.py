@@ -37,6 +37,14 @@ def test_a_long_run_equals_the_dense_definition(backend, kind):
     assert worst_error(kind, backend, (3000, 1, 64), reads, whole_at=(3, 200)) < 1e-5
 
 
+def test_current_rows_are_gathered_beside_those_of_another_table():
+    weight, rows = torch.randn(9, 5, 23, device=DEVICE), torch.tensor([8, 0, 3], device=DEVICE)
+    moment, updated = torch.zeros_like(weight), torch.zeros(9, dtype=torch.int32, device=DEVICE)
+    out = torch.full((3, 2, 5, 23), torch.nan, device=DEVICE)
+    gather_current(weight, moment, moment, updated, History().lines.to(DEVICE), rows, out[:, 1])
+    assert torch.equal(out[:, 1], weight[rows]) and out[:, 0].isnan().all()
+
+
 def test_rows_past_2_to_the_31_elements_are_updated():
     if DEVICE == "cuda" and torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of GPU memory")
@@ -55,7 +63,7 @@ def launch(columns, count=10_000, updates=200):
     table, grad, rows = meta(2 * count, columns), meta(count, columns), meta(count, dtype=torch.int64)
     progress = meta(2 * count, dtype=torch.int32), meta(updates + 1, COLUMNS, dtype=torch.float64)
     rates = RATES._replace(lr=updates)._asdict()
-    gather_current(table, table, table, *progress, rows, grad.bfloat16())
+    gather_current(table, table, table, *progress, rows, meta(count, 3, columns, dtype=torch.bfloat16)[:, 1])
     adamw_rows(table, table, table, *progress, grad, rows, **rates)
     rowwise_rows(table, meta(2 * count), *progress, grad, rows, **rates)
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from kernel_cases import DEVICE, assert_near, quiet_numpy, run_python, untouched
+from megatron_mome.backend import torch_kernels
 from mome_kernels import add_rows, gather_rows, table_update
+from mome_kernels.rows import sum_segments
 
 pytestmark = quiet_numpy
 ADAMW = {"betas": (0.8, 0.995), "eps": 1e-10, "weight_decay": 0.001}
@@ -78,6 +80,45 @@ def test_gather_and_add(shape, dtype):
     assert torch.equal(table, expected)
 
 
+def test_rows_of_tables_that_lie_side_by_side_are_gathered():
+    tables, rows = normal(9, 3, 5, 23), indices([8, 0, 3])
+    out = torch.full((3, 2, 5, 23), torch.nan, device=DEVICE)
+    gather_rows(tables[:, 2], rows, out[:, 1])
+    assert torch.equal(out[:, 1], tables[rows, 2]) and out[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("function", [sum_segments, torch_kernels().sum_segments], ids=["kernel", "twin"])
+@pytest.mark.parametrize(
+    ("lengths", "shape", "dtype"),
+    [
+        ([1, 0, 17, 2, 3, 0], (2, 5, 23), torch.float32),
+        ([3, 1], (3, 6, 128), torch.bfloat16),
+        ([2, 9, 1] * 12, (1, 16), torch.float32),
+        ([0, 0], (2, 8), torch.float32),
+        ([], (2, 8), torch.float32),
+    ],
+)
+def test_segments_are_summed_in_order_in_fp32(function, lengths, shape, dtype):
+    source = normal(sum(lengths), *shape, dtype=dtype)
+    order = torch.randperm(len(source), device=DEVICE).int()
+    expected = torch.zeros(shape[0], len(lengths), *shape[1:], device=DEVICE)
+    for index, segment in enumerate(order.split(lengths) if lengths else []):
+        for row in segment:
+            expected[:, index] += source[row]
+    out = torch.full_like(expected, torch.nan)
+    function(source, order, indices([0, *lengths]).cumsum(0).int(), out)
+    assert torch.equal(out, expected)
+
+
+def test_segments_past_2_to_the_31_elements_are_summed():
+    source = untouched(2**22 + 2, 2, 256, dtype=torch.bfloat16)
+    source[-1] = source[0] = row = normal(2, 256, dtype=torch.bfloat16)
+    order, out = torch.zeros(len(source), dtype=torch.int32, device=DEVICE), normal(2, 1, 256)
+    order[0] = len(source) - 1
+    sum_segments(source, order, indices([0, 2], torch.int32), out)
+    assert torch.equal(out[:, 0], 2 * row.float())
+
+
 @pytest.mark.gpu
 def test_gather_rounds_as_pytorch_does():
     table, out = normal(50, 6, 128), normal(50, 6, 128, dtype=torch.bfloat16)
@@ -116,6 +157,9 @@ def test_a_row_out_of_range_is_an_error(stray):
     for move in (gather_rows, add_rows):
         with pytest.raises(IndexError, match="out of range"):
             move(table, rows, compact)
+    for order, starts in ([stray], [0, 1]), ([0], [0, stray]):
+        with pytest.raises(IndexError, match="out of range"):
+            sum_segments(compact[None], indices(order), indices(starts), normal(1, 1, 8))
     with pytest.raises(IndexError, match="out of range"):
         table_update(*with_moments(table), compact, rows, lr=0.2, step=1, **ADAMW)
 
@@ -124,6 +168,10 @@ def test_refusals():
     table, rows, compact = normal(5, 8), indices([1, 2]), normal(2, 8)
     with pytest.raises(ValueError, match=r"out must have shape \[2, 8\]"):
         gather_rows(table, rows, normal(3, 8))
+    with pytest.raises(ValueError, match="each row of source must be contiguous"):
+        gather_rows(normal(8, 5).T, rows, compact)
+    with pytest.raises(ValueError, match=r"out must have shape \[1, 1, 8\]"):
+        sum_segments(compact[:, None], rows - 1, rows, normal(1, 2, 8))
     with pytest.raises(ValueError, match="target must be contiguous"):
         add_rows(normal(8, 5).T, rows, compact)
     with pytest.raises(TypeError, match=r"weight must be torch\.float32"):

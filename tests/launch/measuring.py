@@ -35,7 +35,7 @@ def held_bytes(trainer):
         "gradients": [item.grad for item in trainer.engine.owned],
         "optimizer": [item.weight.tensor for item in trainer.engine.owned] + moments,
         "table_shards": [tensor for table in tables for tensor in table.store.state().tensors()],
-        "working_set": [tensor for table in tables for tensor in (table._working, table.grad)],
+        "working_set": [tensor for each in trainer.working_sets for tensor in (each._rows, each._grad)],
     }
     kinds["gradients"] += [gradients.buffer for gradients in getattr(trainer.engine, "_sums", ())]
     seen, held = {}, {}

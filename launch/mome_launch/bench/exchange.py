@@ -17,12 +17,13 @@ from megatron_mome.model.rows import token_rows
 from megatron_mome.optim.schedule import Schedule
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.world import World
+from megatron_mome.planning.shape import planned_config
 from megatron_mome.settings.architecture import model_config
 from megatron_mome.settings.schema import ParallelSettings, Settings
 from megatron_mome.tables.constants import stand_in_constants
 from megatron_mome.tables.optimizer import TABLE_OPTIMIZERS
 from megatron_mome.training.batches import Batch, Batcher
-from megatron_mome.training.build import build_tables
+from megatron_mome.training.build import build_tables, build_working_sets
 from mome_data.dataset import Dataset
 from mome_data.order import SampleOrder
 from mome_launch.bench.kernel_read import authors_read
@@ -86,13 +87,14 @@ class TableWork:
     """One table with random inputs for its read, and the rows of real text."""
 
     def __init__(self, settings: Settings, dataset: Dataset, world: World, backend: Backend) -> None:
-        config = model_config(settings, dataset.vocab_size, dataset.seq_len)
+        config = planned_config(settings, dataset)
         self.layout = Layout(settings, config, world)
         self._rates = Schedule(settings, config).table_rates(0)
         self._optimizer = TABLE_OPTIMIZERS[settings.optim.table](backend)
 
         config = replace(config, layers=1, memory_at=())
         ((name, self.table),) = build_tables(settings, config, self.layout, self._optimizer).items()
+        (self._working_set,) = build_working_sets(settings, config, [self.table])
         self._weight = self.table.store.state().weight
         initialise_rows(self._weight, self.table.owned.start, name, table_weight(config), settings.run.seed)
         readers, constants = [self.table.readers], stand_in_constants(config)
@@ -116,11 +118,12 @@ class TableWork:
         """Plan, fetch, read, return and update, as a training step does."""
         step = next(self._steps)
         batch = self._batch(step)
-        self.table.fetch(batch.plan, with_grad=True)
+        self._working_set.fetch(batch.plan, with_grad=True)
         (micro_batches,) = batch.plan.micro_batches.values()
         for rows in micro_batches:
-            self._memory.read(self._values, *self._logits, self.table.lookups(rows, 1)[0]).backward(self._values)
-        self.table.return_grad()
+            (lookup,) = self._working_set.lookups(self.table, rows, layers=1)
+            self._memory.read(self._values, *self._logits, lookup).backward(self._values)
+        self._working_set.return_grad()
         self.table.update(self._rates)
         self._optimizer.count_update(self._rates)
 

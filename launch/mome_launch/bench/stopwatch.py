@@ -61,8 +61,8 @@ class Stopwatch:
             stack.enter_context(_replaced(record_function, "__exit__", leave))
             for stage in self._trainer.engine.stages:
                 stack.enter_context(stage.register_forward_hook(self._watch_backward))
-            for table in self._trainer.tables.values():
-                stack.enter_context(_replaced(table, "lookups", record_function("mome/fetch")(table.lookups)))
+            for each in self._trainer.working_sets:
+                stack.enter_context(_replaced(each, "lookups", record_function("mome/fetch")(each.lookups)))
             yield
 
     def _watch_backward(self, stage: object, inputs: object, output: Tensor) -> None:
