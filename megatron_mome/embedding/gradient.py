@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
-from megatron_mome.tables.plan import union_of
+from megatron_mome.tables.distinct import union_of
 
 
 class RowGradient(NamedTuple):

@@ -149,7 +149,7 @@ class EmbeddingShard:
         return plan.wanted, lookup
 
     def _plan(self, rows: np.ndarray) -> RowPlan:
-        return plan_rows({_LAYERS: rows[None]}, self.table.shape[0], [_STAGES], self.ranks, self.backend)
+        return plan_rows([{_LAYERS: rows}], self.table.shape[0], [_STAGES], self.ranks, self.backend)
 
     def _require_no_step_in_hand(self) -> None:
         if self._norm is not None:

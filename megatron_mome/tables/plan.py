@@ -1,8 +1,7 @@
 """Which rows a step reads and who owns them. Rows follow from tokens alone, so this runs on the host, a step ahead."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,9 +10,12 @@ from torch import Tensor
 from megatron_mome.backend import Backend
 from megatron_mome.model.rows import Layers
 from megatron_mome.parallel.world import World, share
+from megatron_mome.tables.distinct import group_by_row, union_of
 
 # The pipeline stages that read a table.
 Readers = tuple[int, ...]
+# From this many reads in a micro-batch on, a GPU sorts them. A host core would take 10 ms and more for each.
+_MANY_READS = 2**19
 
 
 class TableLayout(Protocol):
@@ -64,26 +66,22 @@ class RowPlan:
 
 
 def plan_rows(
-    rows: Mapping[Layers, np.ndarray],
+    reads: Iterable[Mapping[Layers, np.ndarray]],
     table_rows: int,
     readers: Sequence[Readers],
     layout: TableLayout,
     backend: Backend,
 ) -> RowPlan:
-    """Plan the rows [micro-batches, tokens] that this rank reads in its layers. Every rank must call it."""
+    """Plan the rows [tokens] that each of this rank's micro-batches reads in its layers. Every rank must call it."""
     group, replicas, upload = layout.table_group, layout.table_replicas, backend.upload
 
     # The working set has each row once, whichever layers and micro-batches read it.
-    grouped = {layers: [_group_by_row(micro_batch) for micro_batch in each] for layers, each in rows.items()}
-    wanted, places = union_of([part.distinct for parts in grouped.values() for part in parts])
-    places_of_next = iter(places)
-    micro_batches = {
-        layers: [
-            MicroRows(upload(next(places_of_next).astype(np.int64)), upload(part.of_token), upload(part.order))
-            for part in parts
-        ]
-        for layers, parts in grouped.items()
-    }
+    parts = [_sort_tokens(layers, rows, backend) for micro_batch in reads for layers, rows in micro_batch.items()]
+    wanted, places_of_parts = union_of([part.distinct for part in parts])
+    micro_batches: dict[Layers, list[MicroRows]] = {}
+    for part, places in zip(parts, places_of_parts, strict=True):
+        rows = MicroRows(upload(places).long(), part.of_token, part.order)
+        micro_batches.setdefault(part.layers, []).append(rows)
 
     # Tell each owner which of its rows are wanted.
     wanted_counts = _counts_by_owner(wanted, table_rows, group.size)
@@ -94,7 +92,7 @@ def plan_rows(
     def route(stages: Readers) -> Route:
         reads = np.isin(layout.table_group_stages(), stages)  # for each rank
         asked = asked_of_any if reads.all() else asked_of_any[reads.repeat(asked_counts)]
-        touched, places, order = _group_by_row(asked)
+        touched, places, order = group_by_row(asked)
         if replicas.distributed:
             touched_here, touched = touched, _union_over_ranks(replicas, touched, len(owned))
             places = np.searchsorted(touched, touched_here)[places]
@@ -116,6 +114,28 @@ def plan_rows(
     return RowPlan(micro_batches, {stages: route(stages) for stages in dict.fromkeys(readers)}, wanted)
 
 
+class _SortedTokens(NamedTuple):
+    """A `MicroRows` before the working set is known."""
+
+    layers: Layers
+    distinct: np.ndarray  # rows of the table
+    of_token: Tensor
+    order: Tensor
+
+
+def _sort_tokens(layers: Layers, rows: np.ndarray, backend: Backend) -> _SortedTokens:
+    if not _device_sorts(len(rows), backend):
+        distinct, places, order = group_by_row(rows)
+        return _SortedTokens(layers, distinct, backend.upload(places), backend.upload(order))
+    distinct, (places,) = union_of([rows])
+    of_token = backend.upload(places)
+    return _SortedTokens(layers, distinct, of_token, of_token.argsort(stable=True).int())
+
+
+def _device_sorts(reads: int, backend: Backend) -> bool:
+    return backend.device.type == "cuda" and reads >= _MANY_READS
+
+
 def _counts_by_owner(ascending: np.ndarray, table_rows: int, ranks: int) -> np.ndarray:
     starts = np.array([share(table_rows, rank, ranks).start for rank in range(ranks)], np.uint32)
     return np.diff(np.searchsorted(ascending, starts), append=len(ascending))
@@ -130,46 +150,6 @@ def _exchange(world: World, rows: np.ndarray, counts: np.ndarray) -> tuple[np.nd
 def _union_over_ranks(world: World, ascending: np.ndarray, table_rows: int) -> np.ndarray:
     """Return the rows that any rank has. Each rank joins those of one range, and then sends them to all."""
     in_my_range, _ = _exchange(world, ascending, _counts_by_owner(ascending, table_rows, world.size))
-    mine = _group_by_row(in_my_range).distinct
+    mine, _ = union_of([in_my_range])
     union, _ = _exchange(world, np.tile(mine, world.size), np.full(world.size, len(mine)))
     return union
-
-
-class _Grouped(NamedTuple):
-    """Tokens by their row. All is 32 bits wide, since planning is bound by the host's memory."""
-
-    distinct: np.ndarray  # the rows, ascending
-    of_token: np.ndarray  # each token's index into `distinct`
-    order: np.ndarray  # the tokens, stably sorted by row
-
-
-def _group_by_row(rows: np.ndarray) -> _Grouped:
-    if np.all(rows[1:] > rows[:-1]):  # as when one rank asks, or one set is joined
-        in_place = np.arange(len(rows), dtype=np.int32)
-        return _Grouped(rows.astype(np.uint32, copy=False), in_place, in_place)
-
-    # Position and row are the low and high half of one key: numpy's vectorised sort is several times faster than its
-    # stable argsort, and than np.unique.
-    keys = np.empty((len(rows), 2), "<u4")
-    keys[:, 0] = np.arange(len(rows), dtype=np.uint32)
-    keys[:, 1] = rows
-    keys.view("<u8").sort(axis=0)
-    order, ascending = keys[:, 0].astype(np.int32), keys[:, 1]
-
-    is_first = np.ones(len(rows), dtype=bool)
-    np.not_equal(ascending[1:], ascending[:-1], out=is_first[1:])
-    index = is_first.astype(np.int32)
-    index[:1] = 0
-    of_token = np.empty_like(order)
-    of_token[order] = index.cumsum(out=index)
-    return _Grouped(ascending.compress(is_first), of_token, order)
-
-
-def union_of(sets: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the distinct rows of some ascending sets, and where each set's rows lie among them."""
-    union, places, _ = _group_by_row(np.concatenate([np.empty(0, np.uint32), *sets]))
-    return union, _split(places, [len(each) for each in sets])
-
-
-def _split(joined: np.ndarray, counts: list[int]) -> list[np.ndarray]:
-    return [joined[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]

@@ -1,6 +1,6 @@
 """How a step's sequences are dealt to ranks and cut into micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
-from megatron_mome.model.boundaries import Boundaries
 from megatron_mome.model.branches import Branches
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.loss import UNSCORED
-from megatron_mome.model.rows import Constants, rows_by_layers
+from megatron_mome.model.rows import Constants, Layers, rows_by_layers
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.world import share
 from megatron_mome.settings.fields import SettingsError
@@ -79,8 +78,7 @@ class Batcher:
         Their number and length may differ between ranks, but not between the stages of a pipeline.
         """
         micro_batches = sequences.cut(self.layout.stages)
-        joined = Branches(*(tensor.flatten(0, 1) for tensor in micro_batches))
-        batch = self._plan_and_upload(micro_batches.tokens.numpy(), micro_batches.targets.numpy(), joined.boundaries())
+        batch = self._plan_and_upload(micro_batches.tokens.numpy(), micro_batches.targets.numpy(), micro_batches)
         return replace(batch, branches=micro_batches.to(self.backend.device))
 
     def _prepare_annotated(self, sequences: AnnotatedSequences) -> Batch:
@@ -100,9 +98,9 @@ class Batcher:
         filled[: len(sequences)] = sequences
         return filled.reshape(micro_batches, per_micro_batch, *sequence_shape)
 
-    def _plan_and_upload(self, inputs: np.ndarray, targets: np.ndarray, boundaries: Boundaries | None = None) -> Batch:
+    def _plan_and_upload(self, inputs: np.ndarray, targets: np.ndarray, branches: Branches | None = None) -> Batch:
         """Make a batch of inputs and targets that are [micro-batches, sequences, seq]."""
-        plan = self._plan_rows(inputs, boundaries)
+        plan = self._plan_rows(inputs, branches)
         # Each stage of a pipeline counts the same targets.
         scored_tokens = self.layout.world.sum_on_host(_count_scored(targets)) // self.layout.stages
         return Batch(
@@ -112,18 +110,22 @@ class Batcher:
             plan=plan,
         )
 
-    def _plan_rows(self, inputs: np.ndarray, boundaries: Boundaries | None) -> RowPlan:
+    def _plan_rows(self, inputs: np.ndarray, branches: Branches | None) -> RowPlan:
         """Find the table rows that the inputs read, and tell their owners."""
         if not self.readers:
             return RowPlan({}, {}, np.empty(0, np.uint32))
+        return plan_rows(
+            self._reads(inputs, branches), self.config.table_shape[0], self.readers, self.layout, self.backend
+        )
+
+    def _reads(self, inputs: np.ndarray, branches: Branches | None) -> Iterator[dict[Layers, np.ndarray]]:
+        """Yield the rows that each micro-batch reads on this stage. One at a time, they stay in the host's cache."""
         config, layout = self.config, self.layout
-        sequences = torch.from_numpy(inputs).flatten(0, 1)
         on_this_stage = [layer for layer in config.memory_layers if layout.stage_of(layer) == layout.stage]
-        rows = {
-            layers: self._within_the_table(each.reshape(len(inputs), -1).numpy())
-            for layers, each in rows_by_layers(sequences, config, on_this_stage, boundaries, self.constants).items()
-        }
-        return plan_rows(rows, config.table_shape[0], self.readers, layout, self.backend)
+        for index, sequences in enumerate(torch.from_numpy(inputs)):
+            boundaries = None if branches is None else branches.at(index).boundaries()
+            found = rows_by_layers(sequences, config, on_this_stage, boundaries, self.constants)
+            yield {layers: self._within_the_table(rows.flatten().numpy()) for layers, rows in found.items()}
 
     def _within_the_table(self, rows: np.ndarray) -> np.ndarray:
         """Return the rows, or refuse the indexer that gave them."""

@@ -218,8 +218,8 @@ def step_with_idle_ranks(joined, data, folder):
     layout = session.trainer.layout
     table = ShardedTable((2, 1, 3), (0,), layout, TableAdamW(backend), on_host=True)
     table.store.state().weight.copy_(torch.tensor([10.0, 20.0])[list(table.owned), None, None])
-    rows = np.array([[[1, 0, 1], [1], []][world.rank]], dtype=np.int64)
-    plan = plan_rows({(0,): rows}, 2, [(0,)], layout, backend)
+    rows = np.array([[1, 0, 1], [1], []][world.rank], dtype=np.int64)
+    plan = plan_rows([{(0,): rows}], 2, [(0,)], layout, backend)
     working_set = WorkingSet([table])
     working_set.fetch(plan, with_grad=True)
     (lookup,) = working_set.lookups(table, plan.micro_batches[(0,)][0], 1)

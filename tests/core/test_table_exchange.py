@@ -51,7 +51,7 @@ def one_step(world, way):
         table.store.state().weight.copy_(weight[table.owned.start : table.owned.stop])
     working_set = SlotWorkingSet(tables, top_k=1) if way == "slots" else WorkingSet(tables)
     rows, slots, grads = reads_of(world.rank)
-    plan = plan_rows({(0,): rows.numpy()[None]}, ROWS, [(0,)], layout, CPU)
+    plan = plan_rows([{(0,): rows.numpy()}], ROWS, [(0,)], layout, CPU)
 
     read = []
     with Operators() as operators:
