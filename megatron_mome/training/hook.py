@@ -25,10 +25,13 @@ class StoredState(NamedTuple):
 
 
 class Hook:
-    """The hook of a plain run, which adds nothing. Every rank makes the same calls, so any may be a collective."""
+    """The hook of a plain run, which adds nothing. Every rank makes the same calls, so they may be collectives."""
 
     def sequences(self, numbers: range, text: Text) -> np.ndarray | AnnotatedSequences:
-        """Return what is trained on for some sample numbers. It must depend on nothing but them and the seed."""
+        """Return what is trained on for some sample numbers. It must depend on nothing but them and the seed.
+
+        Another thread calls it while an earlier step computes, so it must make no collective.
+        """
         sequences, _ = text(numbers)
         return sequences
 

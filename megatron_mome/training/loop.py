@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 import numpy as np
-from torch.profiler import record_function
 
 from megatron_mome.errors import DivergedError
-from megatron_mome.training.batches import AnnotatedSequences, Batch
+from megatron_mome.training.batch_thread import BatchThread
+from megatron_mome.training.batches import AnnotatedSequences, Batch, Batcher
 from megatron_mome.training.trainer import Trainer
 
 # Maps sample numbers to their sequences, as `Batcher.prepare` takes them.
@@ -41,32 +41,46 @@ def run_steps(
 ) -> Iterator[StepResult]:
     """Train up to `last_step`, or until any rank wants to stop.
 
-    The caller logs, evaluates and saves between steps, off the steps' clock.
+    The caller logs, evaluates and saves between steps, off the steps' clock. No batch is under way then, so ranks have
+    planned the same batches wherever they stop, and the data and the planning's process groups are free to use.
     """
+    with BatchThread(partial(_make_batch, trainer.batcher, samples), trainer.backend.device) as thread:
+        yield from _take_steps(trainer, thread, last_step, wants_stop)
 
-    @record_function("mome/data")
-    def prepare(steps_done: int) -> Batch:
-        numbers = trainer.batcher.samples(steps_done)
-        return trainer.batcher.prepare(samples(numbers))
+
+def _make_batch(batcher: Batcher, samples: Samples, number: int) -> Batch:
+    # As a closure it would stay in the traceback of a failed read, and hold the job's process groups open.
+    return batcher.prepare(samples(batcher.samples(number)))
+
+
+def _take_steps(
+    trainer: Trainer, thread: BatchThread, last_step: int, wants_stop: Callable[[], bool]
+) -> Iterator[StepResult]:
+    # Rows in host memory travel during the step before their own, so their plan is needed a step sooner.
+    ahead = 2 if trainer.settings.memory.place == "host" else 1
+    ready: deque[Batch] = deque()
+    for number in range(trainer.steps_done, last_step)[:ahead]:
+        thread.begin(number)
+        ready.append(thread.take())
 
     skips_in_a_row = 0
-    upcoming = map(prepare, range(trainer.steps_done, last_step))
-    # Rows in host memory travel during the step before their own, so their plan is needed a step sooner.
-    ready = deque(islice(upcoming, 2 if trainer.settings.memory.place == "host" else 1))
     for step in range(trainer.steps_done + 1, last_step + 1):
         started, stalled_before = time.perf_counter(), trainer.table_stall_seconds
         batch = ready.popleft()
+        makes_a_batch = step + ahead <= last_step
+        if makes_a_batch:
+            thread.begin(step - 1 + ahead)  # batches count from 0
         totals = trainer.compute_gradients(batch, wants_stop, next_batch=ready[0] if ready else None)
-
-        # The host plans another step while the GPU still works on this one.
-        ready.extend(islice(upcoming, 1))
 
         # Reading the totals waits for the GPU.
         norm, loss, stopping_ranks = totals.tolist()
         loads = trainer.loads.tolist() if trainer.config.experts else []
         extra_loss = trainer.extra_loss.item()
 
-        if trainer.apply_gradients(norm):
+        updated = trainer.apply_gradients(norm)
+        if makes_a_batch:
+            ready.append(thread.take())
+        if updated:
             skips_in_a_row = 0
             trainer.after_step(batch)
         else:

@@ -37,7 +37,8 @@ class Trainer:
     def __init__(self, settings: Settings, config: ModelConfig, world: World, backend: Backend, hook: Hook) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
         self.hook = hook
-        self.layout = Layout(settings, config, world)
+        # The layout's host groups are for planning batches, which another thread does during a step.
+        self.layout = Layout(settings, config, world.with_new_host_group())
         self.engine = build_engine(settings, config, self.layout, backend)
         self.table_optimizer = TABLE_OPTIMIZERS[settings.optim.table](backend)
         self.tables = build_tables(settings, config, self.layout, self.table_optimizer)

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import threading
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ import mome_launch
 from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.store.run_folder import RunFolder
+from mome_data.dataset import Split
+from mome_data.errors import DataError
 from processes import steps_recorded, wait_until
 from runs import ENV, TORCHRUN, assert_same_bits, needs_deepspeed, stored_tensors, values_for
 from variants import EXAMPLE_PLUGIN
@@ -65,6 +69,18 @@ def rank_program(data, folder, layout):
         train("broken")
     if rank == 1:
         (folder / "away").rename(file)
+
+    # Rank 1 cannot read the batch that it plans during step 3, for which rank 0's thread is already waiting.
+    read, reads = Split.rows, count()
+
+    def damaged_on_rank_1(split, indices):
+        if next(reads) == 1 and rank == 1:
+            raise DataError("a damaged shard")
+        return read(split, indices)
+
+    with mock.patch.object(Split, "rows", damaged_on_rank_1), pytest.raises(DataError if rank == 1 else RuntimeError):
+        train("broken")
+    assert gloo_threads() == 0
     assert train("broken")["state"] == "finished"
 
     dist.init_process_group("gloo")
