@@ -19,6 +19,7 @@ from mome_data.dataset import Dataset
 from mome_launch.cluster.failure import USER_ERRORS, waking_peers_on_error
 from mome_launch.cluster.fit import require_room_to_train
 from mome_launch.cluster.hardware import peak_memory
+from mome_launch.cluster.shared_cores import spinning_only_on_free_cores
 from mome_launch.cluster.watchdog import Watchdog
 from mome_launch.reports.run import RunReport
 from mome_launch.run.callbacks import Callbacks
@@ -64,6 +65,9 @@ def train(
     settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
     watchdog, callbacks = watchdog or Watchdog(), callbacks or Callbacks()
     with waking_peers_on_error(world), ExitStack() as stack:
+        if backend.device.type == "cpu":
+            stack.enter_context(spinning_only_on_free_cores())
+
         # Start-up: rank 0 takes the folder and finds the starting point, which all ranks then load.
         with _sharing_refusals(world):
             lock = start = None
