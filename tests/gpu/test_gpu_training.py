@@ -10,6 +10,7 @@ from megatron_mome.backend import triton_kernels
 from megatron_mome.generation.decoder import Decoder
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_launch.run.check import compare_with_one_process, record_step, relative_error
+from mome_launch.run.check_rounding import measure_rounding
 from runs import arguments_for, losses, metrics, mome, needs_deepspeed, open_session, run_ranks, stored_tensors, train
 from shared_gpu import steps_on_one_gpu
 from table_rules import RARE_ROWS
@@ -77,6 +78,25 @@ def test_a_compiled_bf16_step_is_close_to_the_cpus(data, tmp_path, model, starve
     backend = session.trainer.backend
     assert (backend.dtype, backend.kernels.name, backend.compile) == (torch.bfloat16, "triton", True)
     assert beyond_bf16_rounding(differences, others=0.2 if model == "moe" and not starve else 0.05) == []
+
+
+@pytest.mark.parametrize("model", ["mome", "moe", "llama", "engram", "bank"])
+def test_the_check_passes_a_run_as_it_will_really_go(data, tmp_path, model):
+    changes = MODELS[model] | DEFAULTS | {"parallel__engine": "megatron"}
+    done = mome("check", *arguments_for(data, tmp_path / "run", **changes), "--nproc", 1, "--json")
+    assert done.returncode == 0, done.stderr
+    real = json.loads(done.stdout)["real_step"]
+    assert (real["dtype"], real["kernels"], real["compiled"], real["beyond_rounding"]) == ("bf16", "triton", True, [])
+
+
+def test_the_check_finds_a_doubled_gradient_of_compiled_experts(data, tmp_path):
+    train(data, tmp_path / "run", run__stop_after=3, **MODELS["moe"])
+    session = open_session(data, tmp_path / "run", **MODELS["moe"], **DEFAULTS)
+    session.trainer.engine.parameters["blocks.1.moe.expert_up"].register_hook(lambda grad: grad * 2)
+    step = record_step(session, RunFolder(tmp_path / "step"))
+    rounding = measure_rounding(step.before, session.settings, session.dataset, session.trainer.backend)
+    failing = [each.name for each in rounding.compare(step.after) if each.group == "gradients" and not each.equal]
+    assert failing == ["blocks.1.moe.expert_up:grad"]
 
 
 @pytest.mark.parametrize(

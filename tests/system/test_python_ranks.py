@@ -122,7 +122,7 @@ def test_ctrl_c_saves_a_launched_job_that_has_a_plugin(data, tmp_path):
 @pytest.mark.slow
 def test_a_launched_job_returns_its_result_or_raises_its_cause(data, tmp_path):
     values = values_for(data, tmp_path / "run", **EXAMPLE_PLUGIN)
-    assert mome_launch.check("tiny", values, nproc=2)["equal"]
+    assert mome_launch.check("tiny", values, nproc=2)["passed"]
     with pytest.raises(mome_launch.JobError, match=r"^A run with .* cannot fit"):
         mome_launch.launch("tiny", values | {"model.width": 2**20}, nproc=1)
 

@@ -16,7 +16,7 @@ from mome_launch.run.callbacks import Callbacks
 from mome_launch.run.preflight import find_start, job_rank, job_size, preflight
 
 if TYPE_CHECKING:
-    from mome_launch.run.check import Verdict
+    from mome_launch.run.checking import Verdict
 
 
 def require_startable(settings: Settings, ranks: int) -> None:
@@ -62,10 +62,9 @@ def check_as_a_rank(settings: Settings, clean_up: ExitStack | None = None) -> "V
     if not under_torchrun() and job_size() == 1:
         raise SettingsError("mome check needs a layout to check: add --nproc N, or start it under torchrun.")
     folder, dataset = preflight(settings, job_size())
-    from mome_launch.run.check import Verdict, check
+    from mome_launch.run.checking import check
 
-    differences = check(settings, folder, dataset, clean_up)
-    return None if differences is None else Verdict(job_size(), differences)
+    return check(settings, folder, dataset, clean_up)
 
 
 def _sample(settings: Settings, run: str, wants_stop: Callable[[], bool]) -> str:
