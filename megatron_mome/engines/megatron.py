@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_mome.backend import Backend
 from megatron_mome.engines.buckets import Buckets
@@ -32,12 +31,14 @@ with quiet():
     from megatron_mome.engines.megatron_experts import ExpertExchange
 
 
-class _Chunk(NamedTuple):
+class _Chunk(nn.Module):
     """A stage as a schedule wants it. What the schedule does not find here, it looks for in `module`."""
 
-    module: Stage
-    config: TransformerConfig
-    model_type: ModelType = ModelType.encoder_or_decoder
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, module: Stage, config: TransformerConfig) -> None:
+        super().__init__()
+        self.module, self.config = module, config
 
 
 def _release_process_groups() -> None:
