@@ -1,8 +1,8 @@
 """Makes batches beside the training thread."""
 
 import ctypes
-import sys
 import threading
+import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self
@@ -27,16 +27,16 @@ class BatchThread:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._numbers: SimpleQueue[int | None] = SimpleQueue()  # None ends the thread
         self._made: SimpleQueue[Batch | BaseException] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="batches", daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        thread = threading.Thread(target=self._serve, name="batches", daemon=True)
+        thread.start()
+        # For a loop that is still open when the program ends, this runs before the interpreter shuts down.
+        self._end = weakref.finalize(self, _end, thread, self._numbers)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._numbers.put(None)
-        if not sys.is_finalizing():  # by then no other thread runs
-            self._thread.join(_PATIENCE_SECONDS)
+        self._end()
 
     def begin(self, number: int) -> None:
         """Begin to make a batch. Every rank must call it."""
@@ -62,6 +62,11 @@ class BatchThread:
                 self._made.put(self._make(number))
         except BaseException as error:
             self._made.put(error)
+
+
+def _end(thread: threading.Thread, numbers: SimpleQueue[int | None]) -> None:
+    numbers.put(None)
+    thread.join(_PATIENCE_SECONDS)
 
 
 def _start_no_openmp_team() -> None:

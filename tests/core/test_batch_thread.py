@@ -1,5 +1,8 @@
 """Batches are read and planned beside a step, and never between steps."""
 
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -12,7 +15,7 @@ from megatron_mome.tables import plan
 from megatron_mome.training import batch_thread
 from megatron_mome.training.batch_thread import BatchThread
 from mome_data.errors import DataError
-from runs import CPU, open_session
+from runs import CPU, ENV, open_session
 
 
 def batch_threads():
@@ -46,6 +49,14 @@ def test_the_thread_ends_with_a_loop_that_is_dropped(data, tmp_path):
     (thread,) = batch_threads() - others
     del loop
     assert not thread.is_alive()
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_inside_a_loop_exits_quietly(data, tmp_path):
+    program = f"import runs; loop = runs.open_session({str(data)!r}, {str(tmp_path)!r}).steps(5); next(loop)"
+    env = ENV | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_failed_read_ends_the_loop_with_its_own_error(data, tmp_path):
