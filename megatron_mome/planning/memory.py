@@ -18,7 +18,7 @@ def memory_bytes(stage: PlannedStage) -> dict[str, int]:
         "activations": activation_bytes(stage),
     }
     if stage.on_host:
-        kinds["staged_rows"] = _STAGED_STEPS * stage.tables * stage.updated_rows * stage.row_bytes
+        kinds["staged_rows"] = _STAGED_STEPS * stage.updated_bytes
     if stage.config.bank:
         kinds["bank"] = bank_bytes(stage.config)
     return {kind: round(size) for kind, size in kinds.items()}

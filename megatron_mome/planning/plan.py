@@ -3,10 +3,12 @@
 from typing import Any
 
 from megatron_mome.model.size import count_parameters, flops_per_token, head_flops
-from megatron_mome.planning.estimate import Cluster, Estimator
-from megatron_mome.planning.layouts import layouts_that_fit
+from megatron_mome.planning.cluster import Cluster
+from megatron_mome.planning.estimate import Estimator
+from megatron_mome.planning.layouts import fewest_gpus, layouts_that_fit
 from megatron_mome.planning.rows import RowCounter
 from megatron_mome.planning.shape import planned_config, table_parameters
+from megatron_mome.planning.step_time import TIME_ASSUMPTIONS
 from megatron_mome.settings.architecture import describe
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import with_steps
@@ -20,12 +22,12 @@ def make_estimator(settings: Settings, dataset: Dataset | None, cluster: Cluster
 
 
 def make_plan(settings: Settings, dataset: Dataset | None, cluster: Cluster) -> dict[str, Any]:
-    """Return the plan of a run. What is under `estimates` and `layouts` is modelled, and the rest is counted."""
+    """Return the plan of a run. `estimates`, `layouts` and `fewest` are modelled, and the rest is counted."""
     estimate = make_estimator(settings, dataset, cluster)
     config = estimate.config
     settings = with_steps(settings, config.vocab_size, config.context)
     sequences = settings.train.steps * settings.train.batch_rows
-    assumptions = [*cluster.assumptions()]
+    assumptions = [*cluster.assumptions(), *TIME_ASSUMPTIONS]
     if config.table_layers:
         sample = "a sample of the data" if dataset else "random tokens that are as skewed as English"
         assumptions.append(f"The rows that a step reads are counted on {sample}.")
@@ -53,5 +55,6 @@ def make_plan(settings: Settings, dataset: Dataset | None, cluster: Cluster) -> 
         "host_memory_bytes": round(cluster.host_memory),
         "estimates": estimate(settings),
         "layouts": layouts_that_fit(settings, estimate),
+        "fewest": fewest_gpus(settings, estimate),
         "assumptions": assumptions,
     }

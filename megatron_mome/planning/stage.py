@@ -33,8 +33,14 @@ class StageShape(Placement):
         self.micro_tokens = self.micro_rows * config.context
         self.tokens = self.micro_batches * self.micro_tokens  # with filler sequences
 
-        owners = self.data_size if settings.parallel.zero else 1
-        self.dense = dense_sizes(config, tuple(self.pieces), owners, train.freeze != "none")
+        self.dense = dense_sizes(
+            config,
+            tuple(self.pieces),
+            self.data_size,
+            zero=settings.parallel.zero > 0,
+            frozen=train.freeze != "none",
+            deepspeed=self.deepspeed,
+        )
         # The weights that stay on a rank from a forward pass to its backward pass.
         self.kept_whole = min(self.dense.held, _ZERO_3_REUSE) if settings.parallel.zero == 3 else self.dense.held
 
@@ -72,3 +78,6 @@ class PlannedStage(StageShape):
         whole_from = WHOLE_UPDATE_FROM["torch" if on_cpu or settings.train.kernels == "torch" else "triton"]
         updates_all = settings.optim.table == "adamw" and self.most_touched >= whole_from * self.owned_rows
         self.updated_rows = self.owned_rows if updates_all else self.most_touched
+        self.updated_bytes = self.tables * self.updated_rows * self.row_bytes
+        # What travels in a step between host memory and that owner's GPU, both ways together.
+        self.host_link_bytes = 2 * self.updated_bytes if self.on_host else 0

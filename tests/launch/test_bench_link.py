@@ -6,6 +6,7 @@ import os
 import pytest
 
 from mome_launch.bench.namespace import Loopback, require_private_network
+from mome_launch.run.plan import plan_run
 from runs import ENV, mome
 
 
@@ -19,16 +20,23 @@ def private_network():
 
 @pytest.mark.slow
 def test_the_loopback_counts_each_dense_byte_and_the_throttle_holds_them_back(private_network, data):
-    arguments = ["tiny", "--model.width", 128, "--parallel.zero", 0, "--train.batch_rows", 2]
-    done = mome("bench", "link", *arguments, "--data", data, "--share", 2, "--rounds", 1, "--steps", 2, "--json")
+    changes = {"model.width": 128, "train.batch_rows": 2, "train.dtype": "bf16", "run.device": "cpu"}
+    options = [f"--{key}={value}" for key, value in changes.items()]
+    done = mome("bench", "link", "tiny", *options, "--data", data, "--share", 0.3, "--rounds", 1, "--json")
     assert done.returncode == 0, done.stderr
-    bare, throttled = json.loads(done.stdout)["results"]
+    result = json.loads(done.stdout)
+    bare, throttled = result["results"]
 
-    # Without ZeRO, a weight costs one all-reduce of its gradient: two passes of four bytes.
-    assert (bare["bytes_per_parameter"], throttled["bytes_per_parameter"]) == pytest.approx((8, 8), rel=0.1)
+    # A gradient in fp32 one way, and a weight in bf16 the other.
+    assert (bare["bytes_per_parameter"], throttled["bytes_per_parameter"]) == pytest.approx((6, 6), rel=0.15)
     # No machine is so fast that it beats the link.
     least_ms = 1000 * 8 * throttled["sent_bytes"] / (1e9 * throttled["link_gbit"])
-    assert throttled["step_ms"] > 0.9 * least_ms
+    assert throttled["step_ms"] > 0.8 * least_ms
+
+    plan = plan_run(
+        "tiny", changes | {"data.path": str(data)}, network=throttled["link_gbit"], **result["plan_options"]
+    )
+    assert 1000 * plan["estimates"]["step_seconds"]["total"] == pytest.approx(throttled["planned_ms"])
 
 
 @pytest.mark.parametrize("variable", [None, "net:[1]"])

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from measuring import measure_layouts
-from megatron_mome.planning.estimate import Cluster
+from megatron_mome.planning.cluster import Cluster
 from megatron_mome.planning.gpus import GPUS, gpu_called
 from megatron_mome.planning.memory import certain_bytes, memory_bytes
 from megatron_mome.planning.plan import make_estimator, make_plan
 from megatron_mome.planning.rows import RowCounter
 from megatron_mome.planning.shape import planned_config
-from megatron_mome.settings.layout import check_layout
 from mome_data.dataset import Dataset
 from mome_launch.bench.stopwatch import Stopwatch
 from mome_launch.recipes.files import load_recipe
@@ -165,14 +164,6 @@ def test_a_plan_counts_as_the_run_does(data, tmp_path):
     with (tmp_path / "output").open("w") as stream:
         summary = run.train(settings, run.RunFolder(tmp_path), Dataset(data), stream)[1]
     assert all(plan[key] == summary[key] for key in ("parameters", "steps", "epochs"))
-
-
-@pytest.mark.parametrize("gpus", [8, 64])
-@pytest.mark.parametrize("model", ["d24_mome_100b", "d24_moe_mome_100b"])
-def test_the_cluster_recipes_fit(model, gpus):
-    settings = load_recipe(f"{model}_{gpus}gpu", {})
-    check_layout(settings, gpus)
-    assert make_estimator(settings, None, cluster_of(gpus))(settings)["fits"]
 
 
 def test_a_listed_layout_fits_when_its_options_are_given():

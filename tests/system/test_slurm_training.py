@@ -17,7 +17,8 @@ from runs import assert_same_bits, losses, metrics, mome, stored_tensors
 pytestmark = needs_slurm
 STEPS = 24
 SHRUNKEN = f"""
-    d24_moe_mome_100b_8gpu --data.corpus any --run.device cpu --model.layers 4 --model.width 32 --model.head_dim 16
+    d24_moe_mome_100b_64gpu_pipelined --data.corpus any --run.device cpu
+    --model.layers 4 --model.width 32 --model.head_dim 16
     --train.steps {STEPS} --train.batch_rows 7 --train.micro_rows 2 --eval.tokens 100
     --parallel.table 4 --parallel.expert 2
 """.split()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megatron_mome.model.size import count_parameters
+from megatron_mome.planning.plan import make_estimator
 from megatron_mome.planning.shape import table_parameters
 from megatron_mome.settings.schema import Settings
 from mome_data.dataset import Dataset
@@ -16,6 +17,7 @@ from mome_launch.bench.timing import results_on
 from mome_launch.cluster.failure import waking_peers_on_error
 from mome_launch.cluster.fit import require_room_to_train
 from mome_launch.cluster.hardware import device_name
+from mome_launch.run.plan import cluster_of
 from mome_launch.run.preflight import Start
 from mome_launch.run.session import Session
 from mome_launch.run.training import join
@@ -78,9 +80,33 @@ def time_links(
         }
         for rate, stretch in zip(rates, medians, strict=True)
     ]
+    hardware = _plan_steps(session, rows)
     dtype = str(backend.dtype).removeprefix("torch.")
     device = f"{world.size} x {device_name(backend.device)}; {dense_parameters:,} dense parameters in {dtype}"
-    return results_on(backend.device, rows) | {"device": device, "dense_parameters": dense_parameters}
+    return results_on(backend.device, rows) | {"device": device, "plan_options": hardware}
+
+
+def _plan_steps(session: Session, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Add to each throttled row the step that `mome plan` predicts. Return the options that give it, but `network`.
+
+    Only the compute rate is fitted, and only to the unthrottled step in the first row.
+    """
+    hardware: dict[str, Any] = {"gpus": session.world.size, "gpus_per_node": 1, "link_use": 1, "mfu": 1}
+
+    def planned(**rates: Any) -> dict[str, float]:
+        estimate = make_estimator(session.settings, session.dataset, cluster_of(**hardware | rates))
+        return estimate(session.settings)["step_seconds"]
+
+    unthrottled, *throttled = rows
+    at_one_tflops = planned(tflops=1)
+    teraflop = at_one_tflops["compute"] + at_one_tflops["bubble"] + at_one_tflops["dense_update"]
+    hardware["tflops"] = float(f"{1000 * teraflop / unthrottled['step_ms']:.4g}")
+
+    unthrottled |= {"planned_ms": None, "plan_error": None}
+    for row in throttled:
+        row["planned_ms"] = 1000 * planned(network=row["link_gbit"])["total"]
+        row["plan_error"] = row["planned_ms"] / row["step_ms"] - 1
+    return hardware
 
 
 class ThrottledRun:

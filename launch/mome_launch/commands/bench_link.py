@@ -11,7 +11,7 @@ from mome_launch.bench import benchmarks
 from mome_launch.bench.namespace import in_private_network, require_private_network, run_in_private_network
 from mome_launch.cluster.failure import end_with_launcher, under_torchrun
 from mome_launch.commands.bench_model import Data, Rounds, one_recipe_or_none
-from mome_launch.reports.benchmarks import print_results
+from mome_launch.reports.benchmarks import print_links
 from mome_launch.reports.output import JsonFlag, report
 
 _DEFAULT_SHARE = "1/12"
@@ -46,7 +46,7 @@ def bench_link(
     shares = [_parse_share(text) for text in share or [_DEFAULT_SHARE]]
     if under_torchrun():
         result = benchmarks.bench_link(recipe, overrides, data=data, shares=shares, rounds=rounds, steps=steps)
-        report(result, as_json, print_results)
+        report(result, as_json, print_links)
         return
 
     # The command starts itself again in a private network, and there starts its ranks.

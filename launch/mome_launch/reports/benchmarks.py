@@ -1,6 +1,6 @@
 """The results of `mome profile` and `mome bench`, for people."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "saving": ("whole table / sent", "{:.2f}x".format),
     "peak_bytes": ("peak MB per rank", lambda size: f"{size / 1e6:,.0f}"),
     "step_ms": ("ms/step", "{:,.1f}".format),
-    "link_share": ("weights once / step", lambda share: "no throttle" if share is None else f"1/{1 / share:.3g}"),
+    "link_share": ("link", lambda share: "no throttle" if share is None else f"1/{1 / share:.3g}"),
     "link_gbit": ("Gbit/s per rank", lambda rate: "" if rate is None else f"{rate:.3g}"),
-    "slowdown": ("against no throttle", "{:.2f}x".format),
-    "bytes_per_parameter": ("bytes per dense parameter", "{:.2f}".format),
+    "slowdown": ("slowdown", "{:.2f}x".format),
+    "bytes_per_parameter": ("bytes/dense parameter", "{:.2f}".format),
+    "planned_ms": ("planned ms", lambda planned: "" if planned is None else f"{planned:,.1f}"),
+    "plan_error": ("off by", lambda error: "" if error is None else f"{error:+.1%}"),
     "token_ms": ("ms/token", "{:.3f}".format),
     "tokens_per_s": ("tokens/s", "{:,.0f}".format),
     "mfu": ("MFU", "{:.1%}".format),
@@ -48,11 +50,20 @@ _READ_LEGEND = (
 _READ_SIZES = ("shape", "slots", "tokens")
 
 
-def print_results(result: Result) -> None:
+def print_results(result: Result, notes: Sequence[str] = ()) -> None:
     """Print any benchmark whose `results` are rows of the same figures."""
     keys = list(result["results"][0])
     rows = [_cells(row, keys) for row in result["results"]]
-    print_sheets([Sheet(_machine(result), _titles(keys), rows)])
+    print_sheets([Sheet(_machine(result), _titles(keys), rows, notes)])
+
+
+def print_links(result: Result) -> None:
+    options = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in result["plan_options"].items())
+    notes = [
+        "To repeat a planned step, give `mome plan` the same settings and data, the link's Gbit/s as --network, and",
+        f"  --run.device cpu {options}",
+    ]
+    print_results(result, notes)
 
 
 def print_profile(result: Result) -> None:

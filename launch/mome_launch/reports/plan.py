@@ -15,7 +15,8 @@ _PROSE_WIDTH = 110
 
 
 def print_plan(plan: Plan) -> None:
-    print_sheets([_counts(plan), _estimates(plan), _layouts(plan["layouts"]), _assumptions(plan["assumptions"])])
+    layouts, fewest = _layouts(plan["layouts"]), _fewest(plan["fewest"], plan["gpu"])
+    print_sheets([_counts(plan), _estimates(plan), layouts, fewest, _assumptions(plan["assumptions"])])
 
 
 def show_bytes(size: float) -> str:
@@ -68,11 +69,21 @@ def _layouts(layouts: list[dict[str, Any]]) -> Sheet:
     if not layouts:
         advice = "Use more or larger GPUs, a lower train.batch_rows or a smaller model."
         return Sheet(f"No layout that was tried fits. {advice}", [], [])
+    listed = layouts[:_LISTED_LAYOUTS]
+    return _layout_sheet(f"Layouts that should fit, the {len(listed)} fastest of {len(layouts)} (estimates):", listed)
+
+
+def _fewest(layout: dict[str, Any] | None, gpu: str) -> Sheet:
+    if layout is None:
+        return Sheet(f"It should not fit any number of {gpu} that was tried.", [], [])
+    return _layout_sheet(f"The fewest GPUs that it should fit are {layout['gpus']} x {gpu}:", [layout])
+
+
+def _layout_sheet(title: str, layouts: list[dict[str, Any]]) -> Sheet:
     rows = []
-    for layout in layouts[:_LISTED_LAYOUTS]:
+    for layout in layouts:
         options = " ".join(f"--{key} {shlex.quote(as_text(value))}" for key, value in layout["options"].items())
         rows.append([show_bytes(layout["memory_bytes"]["total"]), _duration(layout["hours"]), options or "(as it is)"])
-    title = f"Layouts that should fit, the {len(rows)} fastest of {len(layouts)} (estimates):"
     return Sheet(title, ["memory", "time", "options"], rows, text_columns=(2,))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_mome.planning.gpus import DISK_GB_PER_S, GPUS, HOST_GB, gpu_called
+from megatron_mome.planning.cluster import DEFAULT_LATENCY_US, DEFAULT_LINK_USE, Cluster
+from megatron_mome.planning.gpus import DISK_GB_PER_S, GPUS, GPUS_PER_NODE, HOST_GB, gpu_called
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
@@ -25,37 +26,70 @@ def plan_run(
     overrides: Mapping[str, Any] | None = None,
     *,
     gpus: int | None = None,
-    gpu: str = DEFAULT_GPU,
-    mfu: float = DEFAULT_MFU,
-    network: float = DEFAULT_NETWORK_GBIT,
-    host_memory: float = HOST_GB,
-    disk: float = DISK_GB_PER_S,
+    **hardware: Any,
 ) -> dict[str, Any]:
     """Count a run's parameters, FLOPs and steps, estimate its memory, traffic and time, and list layouts that fit.
 
-    Without `gpus`, the plan is for the fewest that the layout allows.
+    Without `gpus`, the plan is for the fewest that the layout allows. `hardware` takes the keywords of `cluster_of`.
     """
     settings = load_recipe(recipe, dict(overrides or {}))
-    card = gpu_called(gpu)
-    if card is None:
-        raise SettingsError(f"--gpu {gpu} is not known; use the closest of {', '.join(sorted(GPUS))}.")
-    if not (0 < mfu <= 1 and 0 < network < math.inf):
-        raise SettingsError(f"--mfu {mfu} and --network {network} must be finite numbers above 0, the first up to 1.")
-    if not (0 < host_memory < math.inf and 0 < disk < math.inf):
-        raise SettingsError(f"--host-memory {host_memory} and --disk {disk} must be finite numbers above 0.")
     parallel = settings.parallel
-    gpus = gpus or math.lcm(parallel.pipeline * parallel.expert, parallel.table or 1)
-    check_layout(settings, gpus)
+    cluster = cluster_of(gpus or math.lcm(parallel.pipeline * parallel.expert, parallel.table or 1), **hardware)
+    check_layout(settings, cluster.gpus)
 
     # The built-in text is prepared in a scratch folder, since a plan leaves no files.
     with tempfile.TemporaryDirectory(prefix="mome-") as scratch:
         dataset, notes = _data_if_any(settings, Path(scratch))
-        from megatron_mome.planning.estimate import Cluster
         from megatron_mome.planning.plan import make_plan
 
-        cluster = Cluster(gpus, card, mfu, network_gbit=network, host_memory=host_memory * 1e9, disk_rate=disk * 1e9)
         plan = make_plan(settings, dataset, cluster)
     return plan | {"assumptions": [*notes, *plan["assumptions"]]}
+
+
+def cluster_of(
+    gpus: int,
+    *,
+    gpu: str = DEFAULT_GPU,
+    gpus_per_node: int = GPUS_PER_NODE,
+    tflops: float | None = None,
+    mfu: float = DEFAULT_MFU,
+    network: float = DEFAULT_NETWORK_GBIT,
+    link_use: float = DEFAULT_LINK_USE,
+    latency: float = DEFAULT_LATENCY_US,
+    host_memory: float = HOST_GB,
+    disk: float = DISK_GB_PER_S,
+) -> Cluster:
+    """Check the options of `mome plan` that describe the hardware, and return the cluster that they describe."""
+    card = gpu_called(gpu)
+    if card is None:
+        raise SettingsError(f"--gpu {gpu} is not known; use the closest of {', '.join(sorted(GPUS))}.")
+    if tflops is None:
+        tflops = card.flops / 1e12
+    for option, share in {"mfu": mfu, "link-use": link_use}.items():
+        if not 0 < share <= 1:
+            raise SettingsError(f"--{option} {share} must be above 0 and at most 1.")
+    amounts = {
+        "gpus-per-node": gpus_per_node,
+        "tflops": tflops,
+        "network": network,
+        "latency": latency,
+        "host-memory": host_memory,
+        "disk": disk,
+    }
+    for option, amount in amounts.items():
+        if not 0 < amount < math.inf:
+            raise SettingsError(f"--{option} {amount} must be a finite number above 0.")
+    return Cluster(
+        gpus=gpus,
+        gpu=card._replace(flops=tflops * 1e12),
+        mfu=mfu,
+        network_gbit=network,
+        gpus_per_node=gpus_per_node,
+        link_use=link_use,
+        latency=latency * 1e-6,
+        host_memory=host_memory * 1e9,
+        disk_rate=disk * 1e9,
+    )
 
 
 def _data_if_any(settings: Settings, scratch: Path) -> tuple["Dataset | None", list[str]]:
