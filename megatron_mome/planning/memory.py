@@ -15,7 +15,8 @@ def memory_bytes(stage: PlannedStage) -> dict[str, int]:
     kinds = _dense_state(stage, stage.dense) | {
         "table_shards": 0 if stage.on_host else _table_shards(stage),
         "working_set": _working_set(stage),
-        "activations": activation_bytes(stage),
+        # Rows travel before the first activation is made, and their gradients after the last is freed.
+        "activations": max(activation_bytes(stage), _exchange_buffer(stage)),
     }
     if stage.on_host:
         kinds["staged_rows"] = _STAGED_STEPS * stage.updated_bytes
@@ -66,6 +67,13 @@ def _dense_state(stage: StageShape, dense: DenseSizes) -> dict[str, float]:
 def _table_shards(stage: StageShape) -> int:
     """Return the bytes of a rank's rows of all tables, with their optimizer state."""
     return stage.tables * stage.owned_rows * stage.row_bytes
+
+
+def _exchange_buffer(stage: PlannedStage) -> float:
+    """Return the bytes of the rows that the busiest owner sends in one exchange, or of their gradients."""
+    if stage.ranks == 1 or stage.settings.memory.fetch == "slots":
+        return 0
+    return stage.tables_together * stage.most_asked * stage.row_size * stage.itemsize
 
 
 def _working_set(stage: PlannedStage) -> float:

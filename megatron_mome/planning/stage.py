@@ -12,6 +12,7 @@ from megatron_mome.planning.rows import RowCounter
 from megatron_mome.planning.shape import row_state_bytes
 from megatron_mome.settings.layout import engine_name
 from megatron_mome.settings.schema import Settings
+from megatron_mome.tables.working_set import most_tables_in_an_exchange
 
 FP32 = 4
 _ZERO_3_REUSE = 10**9  # DeepSpeed's default stage3_max_reuse_distance
@@ -49,6 +50,11 @@ class StageShape(Placement):
         self.on_host = settings.memory.place == "host"
         self.tables = len(config.table_layers)
         self.tables_read = sum(not set(layers).isdisjoint(self.layers) for layers in config.table_layers.values())
+        # The tables that travel together, and the exchanges that carry all that the stage reads.
+        self.tables_together = 1
+        if self.tables_read:
+            self.tables_together = min(self.tables_read, most_tables_in_an_exchange(config.table_shape, self.itemsize))
+        self.exchanges = max(1, math.ceil(self.tables_read / self.tables_together))
         self.owned_rows = math.ceil(config.table_shape[0] / self.table_size)  # of one table
 
 
@@ -68,6 +74,8 @@ class PlannedStage(StageShape):
         places_in_group = np.arange(stage * self.data_size, (stage + 1) * self.data_size) % self.table_size
         self.wanted = float(wanted.sum())
         self.wanted_of_others = self.wanted - float(wanted[places_in_group].mean())
+        # Those that the stage's ranks in a table group ask of the busiest owner, with repeats.
+        self.most_asked = float(wanted.max()) * min(self.table_size, self.data_size)
 
         # The rows of one table that a step reads from the stage's mean owner, and from its busiest.
         touched = counter.by_owner(batch_rows, config.memory_layers, self.table_size)[places_in_group]

@@ -39,12 +39,14 @@ def _tables(stage: PlannedStage) -> Iterator[Transfer]:
     group = stage.table_size
     # For each row that a rank wants of another, its id and its gradient go there, and its weights come back.
     bytes_per_row = _ID_BYTES + 2 * stage.tables_read * stage.row_size * stage.itemsize
-    fetches = stage.micro_batches * len(stage.memory_layers) if stage.settings.memory.fetch == "slots" else 1
-    yield _all_to_all("table_rows", sent=stage.wanted_of_others * bytes_per_row, calls=fetches + 1, ranks=group)
+    by_slot = stage.settings.memory.fetch == "slots"
+    fetches = stage.micro_batches * len(stage.memory_layers) if by_slot else stage.exchanges
+    calls = fetches + stage.exchanges
+    yield _all_to_all("table_rows", sent=stage.wanted_of_others * bytes_per_row, calls=calls, ranks=group)
 
     # The copies of a table sum their gradients.
     summed, copies = stage.tables * stage.touched * stage.row_size * FP32, stage.ranks // group
-    yield _ring("table_copies", size=summed, calls=stage.tables, ranks=copies, stride=group, passes=_ALL_REDUCE)
+    yield _ring("table_copies", size=summed, calls=stage.exchanges, ranks=copies, stride=group, passes=_ALL_REDUCE)
 
 
 def _dense(stage: PlannedStage) -> Iterator[Transfer]:

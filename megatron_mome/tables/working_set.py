@@ -14,15 +14,18 @@ from megatron_mome.tables.table import ShardedTable
 _EXCHANGE_BYTES = 2**31
 
 
+def most_tables_in_an_exchange(shape: Sequence[int], itemsize: int) -> int:
+    # At worst every rank asks for all of an owner's share, which adds up to one table with any number of ranks.
+    return max(1, _EXCHANGE_BYTES // (math.prod(shape) * itemsize))
+
+
 def sharing_an_exchange(tables: Iterable[ShardedTable]) -> Iterator[list[ShardedTable]]:
     """Divide tables of one shape into lists that each travel together. Every rank finds the same lists."""
     by_readers: dict[Readers, list[ShardedTable]] = {}
     for table in tables:
         by_readers.setdefault(table.readers, []).append(table)
     for alike in by_readers.values():
-        # At worst every rank asks for all of an owner's share, which adds up to one table with any number of ranks.
-        table_bytes = math.prod(alike[0].shape) * alike[0].backend.dtype.itemsize
-        most = max(1, _EXCHANGE_BYTES // table_bytes)
+        most = most_tables_in_an_exchange(alike[0].shape, alike[0].backend.dtype.itemsize)
         for first in range(0, len(alike), most):
             yield alike[first : first + most]
 
