@@ -10,6 +10,7 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 from processes import free_port, wait_until
 
@@ -45,8 +46,49 @@ class S3Server:
 
     def _answers(self):
         assert self._process.poll() is None, "rclone 1.65 or later is needed; .ci/streaming installs it"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+        return _is_listening(self._port)
+
+
+class MlflowServer:
+    """Runs MLflow's tracking server, with its store in `root`."""
+
+    def __init__(self, root):
+        self._root, self._port = root, free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
+
+    def start(self):
+        # `mlflow server` would add workers, a job queue and a database, which take longer to start.
+        command = [sys.executable, "-m", "flask", "--app=mlflow.server", "run", f"--port={self._port}"]
+        variables = {
+            "_MLFLOW_SERVER_FILE_STORE": str(self._root),
+            "MLFLOW_ALLOW_FILE_STORE": "true",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_MODEL_CATALOG_URI": "",
+        }
+        # With one thread, no request sees a file of the store half written.
+        command += ["--host=127.0.0.1", "--without-threads"]
+        self._process = subprocess.Popen(command, env=os.environ | variables)
+        wait_until(self._answers, pause=0.05)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def ask(self, path, body=None):
+        """Return the answer of MLflow's REST interface."""
+        content = None if body is None else json.dumps(body).encode()
+        request = Request(f"{self.url}/api/2.0/mlflow/{path}", content, {"Content-Type": "application/json"})
+        with build_opener(ProxyHandler({})).open(request) as answer:
+            return json.load(answer)
+
+    def _answers(self):
+        assert self._process.poll() is None, "MLflow's server did not start; .ci/trackers installs what it needs"
+        return _is_listening(self._port)
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class WebServer(ThreadingHTTPServer):

@@ -21,6 +21,8 @@ class RunSettings:
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one")
     plugins: tuple[str, ...] = setting((), "Python files or modules that define parts of your own")
     sample_prompt: str = setting("", "If set, a finished run prints its continuation of this text")
+    trackers: tuple[Literal["wandb", "mlflow"], ...] = setting((), "Where the records of each step are also sent")
+    tracker_wait: float = setting(20.0, "Most seconds that a job waits at its end for trackers to take the last steps")
 
 
 @dataclass(frozen=True)

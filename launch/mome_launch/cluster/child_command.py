@@ -1,4 +1,4 @@
-"""Runs a `mome` command for a Python caller. A launcher takes over its process's signals, logging and environment."""
+"""Runs a `mome` command in a child. A launcher takes over its process's signals, logging and environment."""
 
 import json
 import os
@@ -21,14 +21,15 @@ class JobError(Exception):
     """The processes of a job failed. The message is the cause that the job printed."""
 
 
-def run_command(command: str, arguments: Sequence[str], ranks: int, stream: TextIO) -> dict[str, Any]:
-    """Run `mome COMMAND ARGUMENTS` on `ranks` processes, copy its progress to `stream`, and return its JSON.
+def run_command(command: str, arguments: Sequence[str], ranks: int | None, stream: TextIO) -> dict[str, Any]:
+    """Run `mome COMMAND ARGUMENTS`, on `ranks` processes if given, copy its progress to `stream`, and return its JSON.
 
     Ctrl-C and the signals to stop reach the job as a request to save.
     """
     if under_torchrun():
         raise SettingsError(f"nproc={ranks} starts new ranks, but torchrun has started this process as one already.")
-    words = [sys.executable, "-m", "mome_launch", command, f"--nproc={ranks}", "--json", *arguments]
+    options = ["--json"] if ranks is None else [f"--nproc={ranks}", "--json"]
+    words = [sys.executable, "-m", "mome_launch", command, *options, *arguments]
     environment = os.environ | {LAUNCHER_VARIABLE: str(os.getpid()), "PYTHONIOENCODING": "utf-8"}
     lines: deque[str] = deque(maxlen=_CAUSE_LINES)
     with tempfile.TemporaryFile() as output, BorrowedSignals() as signals:

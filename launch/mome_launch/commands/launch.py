@@ -14,13 +14,13 @@ from mome_launch.cluster.preemption import exit_before_training, on_stop_signal
 from mome_launch.cluster.watchdog import Watchdog
 from mome_launch.commands.options import split_sources
 from mome_launch.commands.prepare import prepare
-from mome_launch.commands.train import RecipeArguments
+from mome_launch.commands.train import RecipeArguments, Sweeps
 from mome_launch.recipes.files import load_recipe, settings_from, timeout_from
 from mome_launch.reports.output import JsonFlag, print_json
 from mome_launch.slurm.queueing import queue_prepare, queue_training
 from mome_launch.slurm.request import Request
 
-_WITHOUT_SLURM = {"arguments", "nproc", "as_json"}
+_WITHOUT_SLURM = {"arguments", "nproc", "sweep", "as_json"}
 _NOT_FOR_PREPARE = {"nproc", "nodes", "gpu", "sweep"}
 
 
@@ -34,6 +34,7 @@ def launch(
     nproc: Annotated[
         int | None, _option("N", "Processes on each machine: one for each GPU. With --slurm, 8 by default.", min=1)
     ] = None,
+    sweep: Sweeps = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit a batch job. The options below need it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script and submit nothing.")] = False,
     nodes: Annotated[int, _option("N", "Machines.", min=1)] = 1,
@@ -46,7 +47,6 @@ def launch(
     retries: Annotated[int, _option("N", "Requeues after failures with no new checkpoint between.", min=0)] = 2,
     name: Annotated[str | None, _option("TEXT", "The job's name; by default the recipe's.")] = None,
     after: Annotated[int | None, _option("JOB", "Wait for this job, which may make the data.", min=1)] = None,
-    sweep: Annotated[list[str] | None, _option("KEY=A,B", "One run for each value; may be repeated.")] = None,
     directive: Annotated[list[str] | None, _option("KEY[=VALUE]", "Another sbatch option; may be repeated.")] = None,
     setup: Annotated[list[str] | None, _option("LINE", "Shell code that the job runs first; may be repeated.")] = None,
     container: Annotated[str | None, _option("WORDS", "Put between srun and Python: apptainer exec --nv IMAGE")] = None,
@@ -58,6 +58,12 @@ def launch(
     given = {key for key in context.params if getattr(context.get_parameter_source(key), "name", "") == "COMMANDLINE"}
     if not slurm:
         _refuse(given - _WITHOUT_SLURM, "needs --slurm")
+        if not nproc:
+            raise SettingsError("mome launch needs --nproc N for this machine, or --slurm --nodes N for a cluster.")
+        if sweep:
+            from mome_launch.run.local_sweep import sweep_here
+
+            raise typer.Exit(sweep_here(arguments, sweep, nproc, as_json))
         raise typer.Exit(_launch_here(arguments, nproc, as_json))
     request = Request(
         partition=partition,
@@ -92,14 +98,12 @@ def _refuse(options: set[str], reason: str) -> None:
         raise SettingsError(f"--{min(options).replace('_', '-')} {reason}.")
 
 
-def _launch_here(arguments: Sequence[str], ranks: int | None, as_json: bool) -> int:
+def _launch_here(arguments: Sequence[str], ranks: int, as_json: bool) -> int:
     """Train on `ranks` processes of this machine, and return the exit status."""
     end_with_launcher()
     on_stop_signal(lambda: exit_before_training(as_json))  # until there are ranks to pass a signal on to
     with Watchdog().watching(timeout_from(arguments)):
         settings = settings_from(arguments)
-        if not ranks:
-            raise SettingsError("mome launch needs --nproc N for this machine, or --slurm --nodes N for a cluster.")
         from mome_launch.run.jobs import require_startable
 
         require_startable(settings, ranks)

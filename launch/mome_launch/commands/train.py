@@ -26,10 +26,15 @@ RecipeArguments = Annotated[
         help="A built-in recipe or a TOML file, and settings to change. `mome recipes` lists both.",
     ),
 ]
+Sweeps = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One run for each value; may be repeated.")]
 
 
-def train(arguments: RecipeArguments, as_json: JsonFlag = False) -> None:
+def train(arguments: RecipeArguments, sweep: Sweeps = None, as_json: JsonFlag = False) -> None:
     """Train a model. The same command again resumes it."""
+    if sweep:
+        from mome_launch.run.local_sweep import sweep_here
+
+        raise typer.Exit(sweep_here(arguments, sweep, ranks=None, as_json=as_json))
     end_with_launcher()
     wants_stop, watchdog = listen_for_stop(), Watchdog()
     # One rank of several must not leave on a signal of its own, which is also how torchrun ends a failed job.

@@ -17,6 +17,7 @@ from mome_launch.run.changes import changes_since, learning_changes
 from mome_launch.run.metrics import Metrics
 from mome_launch.run.preflight import METRICS, STATUS, Start
 from mome_launch.run.session import Scores, Session
+from mome_launch.trackers.supervisor import Trackers
 
 
 class RunReport(ExitStack):
@@ -41,6 +42,8 @@ class RunReport(ExitStack):
             self._progress = opened.enter_context(progress)
             self._set_status("running")
             self._introduce(start)
+            trackers = Trackers(session.settings, run.path / METRICS, trainer.steps_done, self._progress.say)
+            self._trackers = opened.enter_context(trackers)
             self.push(opened.pop_all())
 
     @property
@@ -57,6 +60,7 @@ class RunReport(ExitStack):
     def step(self, result: StepResult, awaits_scores: bool) -> None:
         mfu = result.tokens_per_s * self._mfu_per_token_rate
         self._metrics.record_step(result, mfu, self._changed_from, awaits_scores)
+        self._trackers.step_recorded(result.step, awaits_scores)
         self._changed_from = {}
         self._progress.advance(result, self._mfu_per_token_rate)
 
@@ -84,6 +88,7 @@ class RunReport(ExitStack):
         """Write down how the run ended, and return its summary."""
         self._set_status(state)
         step, steps = self._session.trainer.steps_done, self._session.settings.train.steps
+        self._trackers.job_ended(state, step)
         return {
             "run": str(self._run.path),
             "step": step,

@@ -14,6 +14,7 @@ from mome_launch.cluster.failure import under_torchrun
 from mome_launch.cluster.watchdog import Watchdog
 from mome_launch.run.callbacks import Callbacks
 from mome_launch.run.preflight import find_start, job_rank, job_size, preflight
+from mome_launch.trackers.requirements import require_trackers
 
 if TYPE_CHECKING:
     from mome_launch.run.checking import Verdict
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 def require_startable(settings: Settings, ranks: int) -> None:
     """Refuse a run that could not start or resume on this many ranks, before any of them is started."""
+    require_trackers(settings)
     folder, dataset = preflight(settings, ranks)
     find_start(settings, folder, dataset)
 
@@ -36,6 +38,7 @@ def train_as_a_rank(
     clean_up: ExitStack | None = None,
 ) -> dict[str, Any]:
     """Train with the job's other ranks, if any, and return the summary. The arguments are those of `training.train`."""
+    require_trackers(settings)
     folder, dataset = preflight(settings, job_size())
     from mome_launch.run.training import train
 

@@ -10,10 +10,11 @@ from megatron_mome.model.config import ModelConfig
 from megatron_mome.planning.shape import planned_config
 from megatron_mome.settings.layout import check_layout
 from mome_launch.recipes.files import one_recipe
+from mome_launch.run.sweep import Run, check_start, runs_of
 from mome_launch.slurm import scripts, submit
 from mome_launch.slurm.node_memory import node_gibibytes
 from mome_launch.slurm.request import Request
-from mome_launch.slurm.sweep import Run, runs_of
+from mome_launch.trackers.requirements import require_trackers
 
 _ALL_MEMORY = "0"  # as sbatch's --mem reads it
 
@@ -32,6 +33,9 @@ def queue_training(
     runs = runs_of(arguments, sweeps)
     for run in runs:
         check_layout(run.settings, nodes * ranks)
+        # With these options the job has other packages or variables than this process, and checks them itself.
+        if not (dry_run or request.container or request.python or request.setup):
+            require_trackers(run.settings)
     models = [_checked_model(run, request, nodes * ranks, dry_run) for run in runs]
 
     recipe, _ = one_recipe(arguments)
@@ -65,13 +69,11 @@ def queue_prepare(request: Request, arguments: Sequence[str], parts: int, dry_ru
 def _checked_model(run: Run, request: Request, ranks: int, dry_run: bool) -> ModelConfig:
     """Refuse a run that could not start, and return its model, as far as its data is known yet."""
     from mome_data.manifest import MANIFEST_NAME, Manifest
-    from mome_launch.run.preflight import find_start, preflight, refuse_stale_results
 
     settings = run.settings
     # The job that this one waits for may still be making its data.
     if dry_run or (request.after and settings.data.path):
         data = Path(settings.data.path).expanduser()
         return planned_config(settings, Manifest.read(data) if (data / MANIFEST_NAME).is_file() else None)
-    folder, dataset = preflight(settings, ranks)
-    refuse_stale_results(settings, find_start(settings, folder, dataset), dataset)
+    _, dataset, _ = check_start(run, ranks)
     return planned_config(settings, dataset)

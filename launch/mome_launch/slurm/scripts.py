@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_mome.compilers import uses_triton_on_gpus
+from mome_launch.run.sweep import Run
 from mome_launch.slurm.node import TRITON_VARIABLE
 from mome_launch.slurm.request import Request
-from mome_launch.slurm.sweep import Run
 
 _CORES_PER_GPU, _CORES_PER_PART = 8, 16
 

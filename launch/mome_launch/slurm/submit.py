@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_mome.settings.fields import SettingsError
-from mome_launch.slurm.sweep import Run
+from mome_launch.run.sweep import Run
 
 LOGS = "logs"
 

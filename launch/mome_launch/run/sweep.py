@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from megatron_mome.settings.build import parse_values
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 from mome_launch.recipes.files import load_recipe, one_recipe, settings_from
+
+if TYPE_CHECKING:
+    from mome_checkpoints.store.run_folder import RunFolder
+    from mome_data.dataset import Dataset
+    from mome_launch.run.preflight import Start
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,16 @@ def runs_of(arguments: Sequence[str], sweeps: Sequence[str]) -> list[Run]:
         changes = [f"--{key}={value}" for key, value in (chosen | {"run.dir": folder}).items()]
         runs.append(Run(settings_from([*arguments, *changes]), changes))
     return runs
+
+
+def check_start(run: Run, ranks: int) -> tuple["RunFolder", "Dataset", "Start"]:
+    """Refuse a run that could not start on this many ranks, and return its folder, its data and its start."""
+    from mome_launch.run.preflight import find_start, preflight, refuse_stale_results
+
+    folder, dataset = preflight(run.settings, ranks)
+    start = find_start(run.settings, folder, dataset)
+    refuse_stale_results(run.settings, start, dataset)
+    return folder, dataset, start
 
 
 def _parse(sweep: str) -> tuple[str, list[str]]:

@@ -1,0 +1,1 @@
+"""Sends the records of a run to W&B and MLflow."""
