@@ -8,7 +8,7 @@ from megatron_mome.planning.traffic import transfers
 
 _OVERHEAD_TOKENS = 1024  # each micro-batch costs as much as this many more tokens
 _MEMORY_USE = 0.7  # the share of the memory's bandwidth, or the host link's, that is reached
-# Of a pass and the traffic behind it, this share of the shorter is saved. `mome bench link` measures at least as much.
+# Of a pass and the traffic behind it, this share of the shorter is saved. It was measured with `mome bench link`.
 _OVERLAP = 0.8
 # A backward pass costs two forward passes, and recomputation adds one more to those three.
 _PASSES, _RECOMPUTED_PASSES = 3, 4

@@ -1,10 +1,10 @@
 """Real training steps on CPU ranks, over a link that is as slow beside their compute as a cluster's."""
 
-import statistics
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Any, NamedTuple
 
 from megatron_mome.model.size import count_parameters
@@ -67,18 +67,20 @@ def time_links(
     if world.rank != 0:
         return None
 
-    medians = [_median(of_link) for of_link in zip(*by_round, strict=True)]
+    medians = [_typical(of_link) for of_link in zip(*by_round, strict=True)]
     unthrottled = medians[0].seconds
+    # Each round has its own ratio, so that a machine whose speed drifts slows both sides alike.
+    slowdowns = [median(turns[link].seconds / turns[0].seconds for turns in by_round) for link in range(len(rates))]
     rows = [
         {
             "link_share": weights_once / rate / unthrottled if rate else None,
             "link_gbit": 8 * rate / world.size / 1e9 if rate else None,
             "step_ms": 1000 * stretch.seconds,
-            "slowdown": stretch.seconds / unthrottled,
+            "slowdown": slowdown,
             "sent_bytes": stretch.sent / world.size,
             "bytes_per_parameter": (stretch.sent - stretch.sent_for_tables) / deliveries,
         }
-        for rate, stretch in zip(rates, medians, strict=True)
+        for rate, stretch, slowdown in zip(rates, medians, slowdowns, strict=True)
     ]
     hardware = _plan_steps(session, rows)
     dtype = str(backend.dtype).removeprefix("torch.")
@@ -141,5 +143,5 @@ class ThrottledRun:
         return time.perf_counter(), self._loopback.bytes_sent(), for_tables
 
 
-def _median(stretches: Sequence[Stretch]) -> Stretch:
-    return Stretch(*map(statistics.median, zip(*stretches, strict=True)))
+def _typical(stretches: Sequence[Stretch]) -> Stretch:
+    return Stretch(*map(median, zip(*stretches, strict=True)))
