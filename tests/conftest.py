@@ -104,14 +104,13 @@ def fresh_start():
 def make_data(tmp_path_factory):
     """Prepare the start of Python's reference manual. The sizes divide nothing evenly."""
 
-    def make(characters, vocab_size=331, seq_len=23):
+    def make(characters, vocab_size=331, seq_len=23, tokenizer=None, validation=slice(-1500, None)):
         folder = tmp_path_factory.mktemp("data")
         text = "\n\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
         (folder / "train.txt").write_text(text[:characters], encoding="utf-8")
-        (folder / "val.txt").write_text(text[-1500:], encoding="utf-8")
-        prepare(
-            [folder / "train.txt"], folder / "set", val=[folder / "val.txt"], vocab_size=vocab_size, seq_len=seq_len
-        )
+        (folder / "val.txt").write_text(text[validation], encoding="utf-8")
+        tokens = {"tokenizer": tokenizer} if tokenizer else {"vocab_size": vocab_size}
+        prepare([folder / "train.txt"], folder / "set", val=[folder / "val.txt"], seq_len=seq_len, **tokens)
         return folder / "set"
 
     return make

@@ -52,7 +52,9 @@ class ShardCache:
         self.patience = patience
         self._is_default = folder is None
         self._folder = (folder or Path(tempfile.gettempdir(), f"megatron-mome-{os.getuid()}")).expanduser().absolute()
-        self._wanted: set[str] = set()
+        self._wanted_by: dict[str, set[str]] = {}  # by reader
+        self._wanted: set[str] = set()  # by any reader
+        self.room_in_use: dict[str, int] = {}  # the most that each reader keeps here at a time
         self._downloads: Counter[str] = Counter()  # Since the last `prefetch`.
         self._checked = False
 
@@ -63,13 +65,14 @@ class ShardCache:
     def discard(self, item: Item) -> None:
         Path(self._path(item)).unlink(missing_ok=True)
 
-    def prefetch(self, items: Sequence[Item]) -> None:
-        """Fetch `items` in the background and in order, instead of earlier ones, and remove them last."""
-        self._wanted = wanted = {item.key for item in items}
+    def prefetch(self, items: Sequence[Item], reader: str = "") -> None:
+        """Fetch `items` in the background and in order, instead of the reader's earlier ones, and remove them last."""
+        self._wanted_by[reader] = wanted = {item.key for item in items}
+        self._wanted = set().union(*self._wanted_by.values())
         self._downloads = Counter()
 
         def fetch(item: Item) -> None:
-            if self._wanted is not wanted:  # A later call has replaced these items.
+            if self._wanted_by[reader] is not wanted:  # A later call has replaced these items.
                 return
             if file := self._open_cached(item) or self._download(item):
                 file.close()

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -228,7 +228,13 @@ def _read_prepared(location: Location, manifest: Manifest) -> tuple[bytes, dict[
     content = {name: (manifest.splits[name].tokens, list(map(Shard.of, entries))) for name, entries in indexes.items()}
     if content_fingerprint(manifest.tokenizer_fingerprint, manifest.seq_len, content) != manifest.fingerprint:
         raise damaged(str(location), "its shards are not the ones that were prepared")
-    return tokenizer, indexes
+    return _shared(tokenizer), indexes
+
+
+@lru_cache(1)
+def _shared(tokenizer: bytes) -> bytes:
+    """Return one object for equal bytes, so that a mixture's sets do not each keep a copy of their tokenizer."""
+    return tokenizer
 
 
 def _read_index(location: Location, split: str) -> list[IndexEntry]:

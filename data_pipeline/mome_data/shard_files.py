@@ -115,6 +115,7 @@ class CachedShards:
         mosaic()  # Here, so that a missing package stops a run before it starts.
         self._location = location
         self._split = split
+        self._identity = identity
         self._cache = cache
         self._convert = convert
         self._row_bytes = row_format.row_bytes
@@ -134,7 +135,7 @@ class CachedShards:
             raise DataError(f"The copy of {item.name} in the cache is damaged again. Set data.cache to another disk.")
 
     def prefetch(self, shards: Iterable[int]) -> None:
-        self._cache.prefetch([self._items[shard] for shard in shards])
+        self._cache.prefetch([self._items[shard] for shard in shards], reader=self._identity)
 
     def _read_checked(self, shard: int, wanted: WantedRows) -> bool:
         item, size = self._items[shard], CHECKSUM.itemsize
@@ -174,12 +175,17 @@ class CachedShards:
         return f"{name} {Path(name).stat().st_mtime_ns}" if self._location.folder else name
 
     def _require_room(self, shards: int) -> None:
-        """Refuse a cache that cannot hold so many of the largest shards."""
+        """Refuse a cache that cannot hold so many of the largest shards, beside those of a mixture's other sets."""
         largest = sorted(item.room for item in self._items)[-shards:]
-        if sum(largest) > self._cache.limit:
+        needed, kept = sum(largest), f"{len(largest)} of these shards"
+        if self._split == "train":
+            self._cache.room_in_use[self._identity] = needed
+            if len(self._cache.room_in_use) > 1:
+                needed, kept = sum(self._cache.room_in_use.values()), f"{kept}, and some of each set before it,"
+        if needed > self._cache.limit:
             raise DataError(
-                f"data.cache_gb={self._cache.limit / 1e9:g} is too small: a run keeps {len(largest)} of these shards "
-                f"at a time, which take {sum(largest):,} bytes. Set it to {1.01 * sum(largest) / 1e9:.3g} or more."
+                f"data.cache_gb={self._cache.limit / 1e9:g} is too small: a run keeps {kept} "
+                f"at a time, which take {needed:,} bytes. Set it to {1.01 * needed / 1e9:.3g} or more."
             )
 
 

@@ -1,7 +1,7 @@
 """Bits per byte of a job's model on its validation split."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,29 @@ import torch
 from megatron_mome.training.batches import Batch
 from megatron_mome.training.loop import Samples
 from megatron_mome.training.trainer import Trainer
+from mome_data.dataset import Split
 
 
 class BitsPerByte(NamedTuple):
     bpb: float
-    tokens: int  # that it was measured on
+    # It was measured on these.
+    tokens: int
+    text_bytes: int
+
+
+def of_mixture(scores: Sequence[BitsPerByte], weights: Sequence[float]) -> BitsPerByte:
+    """Return the score of a text whose tokens come from the scored ones in these proportions, or else evenly."""
+    if len(scores) == 1:
+        return scores[0]
+    bpb, tokens, text_bytes = np.array(scores).T
+    byte_shares = text_bytes / tokens * (weights if any(weights) else 1)
+    return BitsPerByte(float(np.average(bpb, weights=byte_shares)), int(tokens.sum()), int(text_bytes.sum()))
+
+
+def evenly_spaced(split: Split, most: int) -> tuple[Samples, int]:
+    """Return up to `most` samples that stand for a whole split, and their number. 0 takes all."""
+    count = min(len(split), most or len(split))
+    return lambda numbers: split.rows(np.arange(numbers.start, numbers.stop) * len(split) // count), count
 
 
 def held_out_batch(trainer: Trainer, samples: Samples, sample_count: int, index: int) -> Batch:
@@ -47,4 +65,4 @@ def bits_per_byte(
             nats += (losses * (target_bytes > 0)).sum(dtype=torch.float64)
             text_bytes += target_bytes.sum()
     nats, text_bytes = trainer.world.sum(torch.stack([nats, text_bytes]))
-    return BitsPerByte(float(nats / (math.log(2) * text_bytes)), tokens)
+    return BitsPerByte(float(nats / (math.log(2) * text_bytes)), tokens, int(text_bytes))

@@ -79,4 +79,4 @@ def score_text(sequences: TextRows | StoredRows, seq_len: int, scorer: Scorer, b
             losses = verdicts[..., 0]
             totals += torch.stack([losses.sum(dtype=torch.float64), (batch.targets >= 0).sum()])
     nats, tokens = torch.stack(scorer.world.gather(totals)).sum(0).tolist()
-    return BitsPerByte(nats / (math.log(2) * max(1, sequences.text_bytes)), int(tokens))
+    return BitsPerByte(nats / (math.log(2) * max(1, sequences.text_bytes)), int(tokens), sequences.text_bytes)

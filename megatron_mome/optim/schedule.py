@@ -7,6 +7,7 @@ from typing import Any
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.weights import Group
 from megatron_mome.optim.rates import Rates
+from megatron_mome.optim.timeline import Inherited, Timeline
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 
@@ -27,15 +28,14 @@ class AdamGroup:
 class Schedule:
     """Gives each optimizer its arguments for a step, which counts from 0 here."""
 
-    def __init__(self, settings: Settings, config: ModelConfig) -> None:
+    def __init__(self, settings: Settings, config: ModelConfig, inherited: Inherited | None = None) -> None:
         optim = settings.optim
         batch = width = depth = 1.0
         if optim.scale:
             batch = math.sqrt(settings.train.batch_rows * config.context / _BASE_BATCH_TOKENS)
             width = math.sqrt(_BASE_WIDTH / config.width)
             depth = (_BASE_LAYERS / config.layers) ** 2
-        self.steps = settings.train.steps
-        self.warmup, self.warmdown = round(optim.warmup * self.steps), round(optim.warmdown * self.steps)
+        self.timeline = Timeline(settings.flat(), inherited)
         self.matrix_lr, self.matrix_decay = optim.matrix_lr * batch, optim.matrix_decay * depth
         self._backbone_scale = optim.backbone_scale
         self.adam_groups: dict[Group, AdamGroup] = {
@@ -47,14 +47,6 @@ class Schedule:
             "residual": AdamGroup(optim.residual_lr * batch),
             "skip": AdamGroup(optim.skip_lr * batch, (0.96, 0.95)),
         }
-
-    def multiplier(self, step: int) -> float:
-        """Return the factor on all rates, which rises, stays at 1 and then falls towards 0."""
-        if step < self.warmup:
-            return (step + 1) / self.warmup
-        if step <= self.steps - self.warmdown:
-            return 1.0
-        return (self.steps - step) / self.warmdown
 
     def adam(self, name: Group, step: int, in_memory: bool = True) -> dict[str, Any]:
         group = self.adam_groups[name]
@@ -68,11 +60,11 @@ class Schedule:
         return {
             "lr": self.matrix_lr * self._factor(step, in_memory),
             "momentum": _FIRST_MOMENTUM + _MOMENTUM_RISE * min(step / _MOMENTUM_STEPS, 1),
-            "decay": self.matrix_decay * (1 - step / self.steps),
+            "decay": self.matrix_decay * self.timeline.decay(step),
         }
 
     def _factor(self, step: int, in_memory: bool) -> float:
-        return self.multiplier(step) * (1.0 if in_memory else self._backbone_scale)
+        return self.timeline.rate(step) * (1.0 if in_memory else self._backbone_scale)
 
 
 def check_host_rates(settings: Settings, config: ModelConfig) -> None:

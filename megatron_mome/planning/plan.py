@@ -48,7 +48,6 @@ def make_plan(settings: Settings, dataset: Dataset | None, cluster: Cluster) -> 
         "seq_len": config.context,
         "steps": settings.train.steps,
         "tokens": sequences * config.context,
-        "epochs": sequences / len(dataset.train) if dataset else None,
         "gpus": cluster.gpus,
         "gpu": cluster.gpu.name,
         "usable_bytes": cluster.usable_bytes,

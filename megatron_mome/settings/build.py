@@ -13,12 +13,14 @@ from megatron_mome.model.config import NO_MEMORY, PART_FIELDS
 from megatron_mome.model.memory import Memory
 from megatron_mome.model.parts import Part, registered_parts, unregister
 from megatron_mome.settings.combinations import check_combinations
+from megatron_mome.settings.data import MIX
 from megatron_mome.settings.fields import SettingsError, part_key
 from megatron_mome.settings.plugins import PLUGINS, load_plugins
 from megatron_mome.settings.schema import SECTIONS, ModelSettings, Settings
 from megatron_mome.settings.values import is_setting_type, parse_value
 
-BUDGETS = ("train.steps", "train.tokens", "train.flops")
+BUDGETS = ("train.steps", "train.tokens", "train.flops", "train.cooldown")
+TEXTS = ("data.path", MIX)
 
 # An expert's width is rounded to a multiple of the first number, or of the second once it is as wide as the third.
 _NARROW_EXPERT_UNIT = 8
@@ -105,8 +107,12 @@ def parse_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `changes` over `base`. A budget replaces every budget stated before it, and plug-ins add up."""
-    values = dict(base)
+    """Return `changes` over `base`.
+
+    A budget replaces every budget stated before it, data.path and data.mix replace the base's, and plug-ins add up.
+    """
+    names_text = any(changes.get(key) for key in TEXTS)
+    values = {key: value for key, value in base.items() if not (names_text and key in TEXTS)}
     for key, value in changes.items():
         if key in BUDGETS and value:
             values = {other: stated for other, stated in values.items() if other not in BUDGETS}
@@ -124,7 +130,7 @@ def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
         if part := kind.registered().get(name):
             implied |= {part_key(part, field.name): field.default for field in fields(part)}
             implied |= parse_values(part.defaults)
-    if values.get("bank.path") and values.get("data.path"):
+    if values.get("bank.path") and any(values.get(key) for key in TEXTS):
         implied["bank.questions"] = _QUESTIONS_BESIDE_TEXT
     if values.get("train.tokens") or values.get("train.flops"):
         implied["train.steps"] = 0

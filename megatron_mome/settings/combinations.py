@@ -3,6 +3,7 @@
 from megatron_mome.model.backbone import Backbone
 from megatron_mome.model.memory import Memory
 from megatron_mome.settings.architecture import model_config
+from megatron_mome.settings.data import DataSettings
 from megatron_mome.settings.fields import SettingsError, divisors
 from megatron_mome.settings.schema import ModelSettings, Settings
 from megatron_mome.settings.values import as_text
@@ -12,6 +13,7 @@ def check_combinations(settings: Settings) -> None:
     """Raise a SettingsError for the first settings that do not go together, whatever the number of ranks."""
     _check_backbone(settings.model)
     _check_parts(settings)
+    _check_data(settings.data)
     settings.bank.check(settings.model.layers)
     model, moe, train, optim = settings.model, settings.moe, settings.train, settings.optim
     has_one_budget = bool(train.tokens) != bool(train.flops)
@@ -29,6 +31,13 @@ def check_combinations(settings: Settings) -> None:
             f"optim.warmup={optim.warmup} and optim.warmdown={optim.warmdown} are shares of the run "
             "and add up to more than 1; lower one."
         )
+
+
+def _check_data(data: DataSettings) -> None:
+    if data.path and data.mix:
+        raise SettingsError("data.path and data.mix are both set; move the path into data.mix, with a weight.")
+    if data.mix and data.corpus != "any":
+        raise SettingsError(f"data.mix is not the data of data.corpus={data.corpus}; add --data.corpus any.")
 
 
 def _check_backbone(model: ModelSettings) -> None:

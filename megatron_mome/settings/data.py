@@ -6,12 +6,25 @@ from typing import Literal
 from megatron_mome.model.parts import setting
 
 PYTHON_TEXT = "builtin:python"
+MIX = "data.mix"
+# Each keeps two folders open, and many systems allow a process 1,024 files.
+MOST_SOURCES = 400
+
+
+class Weights(dict[str, float]):
+    """A weight for each path. Like every setting's value, it is never changed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 @dataclass(frozen=True)
 class DataSettings:
     path: str = setting(
         "", f"A folder or s3:// address with data from `mome prepare`, or {PYTHON_TEXT} for Python's own text"
+    )
+    mix: Weights = setting(  # noqa: RUF009
+        Weights(), 'In place of data.path, several data sets with weights, such as { "data/web" = 3, "data/code" = 1 }'
     )
     corpus: Literal["any", "fineweb-edu", "climbmix"] = setting(
         "any", "The text that `mome prepare --for` packs as the paper does; data made otherwise is refused"
@@ -20,3 +33,8 @@ class DataSettings:
     tokenizer: str = setting("", "Only for shards from mosaicml-streaming's MDSWriter: the tokenizer that made them")
     cache: str = setting("", "A folder on each machine for remote or compressed shards; by default in TMPDIR")
     cache_gb: float = setting(16.0, "The most that data.cache holds, in GB, for all ranks and jobs that share it")
+
+    @property
+    def paths(self) -> list[str]:
+        """The data sets that are named, of which a run on facts alone has none."""
+        return [self.path] if self.path else list(self.mix)

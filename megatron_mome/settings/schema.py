@@ -17,6 +17,9 @@ class RunSettings:
     seed: int = setting(42, "Fixes the initial weights and the sample order", most=2**63 - 1)
     stop_after: int = setting(0, "Save and stop at this step, with the schedule unchanged; 0 runs to the end")
     init_from: str = setting("", "A run, checkpoint, export or Hugging Face model whose weights a new run starts from")
+    branch_from: str = setting(
+        "", "A run or checkpoint that this run goes on from, with its optimizer, step and place in each data set"
+    )
     timeout: float = setting(1800.0, "Seconds within which a stalled rank ends the job", least=1, most=10**7)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one")
     plugins: tuple[str, ...] = setting((), "Python files or modules that define parts of your own")
@@ -75,9 +78,10 @@ class MoeSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = setting(6450, "Optimizer steps; the schedules stretch to it. 0 with one of the next two")
+    steps: int = setting(6450, "Optimizer steps; the schedules stretch to it. 0 with a budget of tokens or FLOPs")
     tokens: int = setting(0, "A budget of tokens, in place of steps")
     flops: float = setting(0.0, "A budget of FLOPs as the paper counts them, in place of steps")
+    cooldown: int = setting(0, "In place of steps: from run.branch_from on, let the rates fall to 0 over this many")
     batch_rows: int = setting(256, "Sequences of a step, over all ranks", least=1)
     micro_rows: int = setting(32, "Most sequences that a rank computes at once; lower it to save memory", least=1)
     dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")

@@ -1,12 +1,15 @@
 """Gives one value the type of its setting, whether it came as text from the command line, from TOML or from Python."""
 
+import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import Field
 from typing import Any, Literal, get_args, get_origin
 
+from megatron_mome.settings.data import MOST_SOURCES, Weights
 from megatron_mome.settings.fields import SettingsError
 from mome_data.network import refuse_credentials
 
@@ -16,6 +19,8 @@ _BOOLEANS = (True, False)
 
 def parse_value(key: str, value: Any, field: Field) -> Any:
     """Return `value` in the type of `field`, or raise a SettingsError that names `key`. A list becomes a tuple."""
+    if field.type is Weights:
+        return _parse_weights(key, value)
     if item_type := _item_type(field.type):
         return tuple(_parse_single(key, item, item_type, field) for item in _items(value, item_type))
     if isinstance(value, list | tuple):
@@ -35,6 +40,8 @@ def is_setting_type(kind: Any) -> bool:
 
 def as_text(value: Any) -> str:
     """Return a value as the command line spells it."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{path}={weight:g}" for path, weight in value.items())
     if isinstance(value, list | tuple):
         return ",".join(map(as_text, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -58,6 +65,40 @@ def _items(value: Any, item_type: Any) -> Sequence[Any]:
     separator = "," if item_type is str else r"[,\s]"  # A path may hold spaces.
     words = [word.strip().strip("\"'") for word in re.split(separator, text)]
     return [word for word in words if word]
+
+
+def _parse_weights(key: str, value: Any) -> Weights:
+    weights = Weights()
+    for given_path, weight in _pairs(key, value):
+        path = _parse_text(key, given_path)
+        if isinstance(weight, Mapping):
+            raise SettingsError(f'{key}: {path} is a table. Put a path that holds a dot in quotes, as "a.b" = 1.')
+        if not path or path in weights:
+            raise SettingsError(f"{key} names {path!r} twice." if path else f"{key} has a weight without a path.")
+        weights[path] = _parse_number(f'{key}."{path}"', weight, float)
+        _require_in_range(f'{key}."{path}"', weights[path], least=0, most=None)
+    if weights and not any(weights.values()):
+        raise SettingsError(f"{key} has only weights of 0, so nothing would be trained on; raise one.")
+    if len(weights) > MOST_SOURCES:
+        raise SettingsError(f"{key} has {len(weights):,} sets, and the most is {MOST_SOURCES}; prepare some together.")
+    return weights
+
+
+def _pairs(key: str, value: Any) -> list[tuple[Any, Any]]:
+    """Return the paths and weights of a table, of a JSON object, or of text such as `web=3,code=1`."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    text = _parse_text(key, value).strip() if isinstance(value, str) else None
+    with suppress(ValueError):
+        if text is not None and text.startswith("{"):
+            return json.loads(text, object_pairs_hook=list)
+        if text is not None:
+            pairs = [word.rsplit("=", 1) for word in text.split(",") if word.strip()]
+            return [(path.strip(), weight) for path, weight in pairs]
+    raise SettingsError(
+        f'{key} needs a weight for each path. In a file, write "PATH" = 1 under [{key}]; '
+        f"on the command line, --{key} PATH=3,OTHER=1."
+    )
 
 
 def _parse_single(key: str, value: Any, kind: Any, field: Field) -> Any:

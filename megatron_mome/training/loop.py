@@ -92,7 +92,7 @@ def _take_steps(
             step=step,
             loss=loss,
             grad_norm=norm,
-            lr_scale=trainer.schedule.multiplier(step - 1),
+            lr_scale=trainer.schedule.timeline.rate(step - 1),
             tokens_per_s=_tokens_of(trainer, batch) / (time.perf_counter() - started),
             skipped=skips_in_a_row > 0,
             preempted=preempted,

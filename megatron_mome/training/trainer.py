@@ -18,6 +18,7 @@ from megatron_mome.model.rows import empty_constants
 from megatron_mome.optim.dense import DenseOptimizer
 from megatron_mome.optim.norm import reduce_norm
 from megatron_mome.optim.schedule import Schedule
+from megatron_mome.optim.timeline import Inherited
 from megatron_mome.parallel.layout import Layout
 from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
@@ -34,7 +35,15 @@ class Trainer:
     The weights are unset until `weights()` are filled, as `initialise` does, and `engine.publish` is called.
     """
 
-    def __init__(self, settings: Settings, config: ModelConfig, world: World, backend: Backend, hook: Hook) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config: ModelConfig,
+        world: World,
+        backend: Backend,
+        hook: Hook,
+        inherited: Inherited | None = None,
+    ) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
         self.hook = hook
         # The layout's host groups are for planning batches, which another thread does during a step.
@@ -52,7 +61,7 @@ class Trainer:
             backend=backend,
             constants=self.constants,
         )
-        self.schedule = Schedule(settings, config)
+        self.schedule = Schedule(settings, config, inherited)
         self.optimizer = DenseOptimizer(
             self.engine.owned, self.engine.declared, self.schedule, backend.dtype, settings.optim.adam == "apex"
         )

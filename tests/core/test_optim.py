@@ -31,7 +31,7 @@ def test_rates_scale_with_width_batch_and_depth():
 
 def test_rates_warm_up_hold_and_fall():
     schedule = schedule_of("d12_base", **{"train.steps": 10, "optim.warmup": 0.2})
-    assert [schedule.multiplier(step) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [schedule.timeline.rate(step) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(("clip", "experts"), [(0, 0), (0.05, 3)])

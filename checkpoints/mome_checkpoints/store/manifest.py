@@ -16,7 +16,7 @@ from mome_checkpoints.store.hold import HeldFiles
 from mome_data.files import atomic_file
 
 FORMAT = "megatron-mome checkpoint"
-VERSION = 4
+VERSION = 5
 MANIFEST = "manifest.json"
 SETTINGS = "settings.json"
 TOKENIZER = "tokenizer.json"
@@ -42,6 +42,8 @@ class Provenance:
     tokenizer_fingerprint: str
     conventions: dict[str, Any] = field(default_factory=dict)  # of the pretrained model that the run began from
     facts_fingerprint: str = ""
+    data_weights: dict[str, float] = field(default_factory=dict)  # by data set's fingerprint, from version 5 on
+    branch: dict[str, Any] = field(default_factory=dict)  # if the run is a branch, from `Branch.to_stored`
 
     @property
     def config(self) -> ModelConfig:

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_mome.optim.timeline import Timeline
 from megatron_mome.settings.schema import CheckpointSettings
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.store.hold import excluding_readers
@@ -23,6 +24,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def trunk(self) -> Path:
+        """Where a branch keeps the checkpoint that it starts from."""
+        return self.path / "trunk"
 
     def complete(self, step: int) -> Path:
         """Return the folder of a finished checkpoint."""
@@ -80,8 +86,11 @@ class RunFolder:
             saved = Checkpoint.open(self.complete(step)).settings()
         except CheckpointError:
             return True  # it may not be ours
-        finished_the_run = step == saved["train.steps"]
-        return finished_the_run or _keeps_for_good(saved["checkpoint.keep"], saved["checkpoint.keep_every"], step)
+        # From the start of the fall, a finished run can be trained further. A cooldown has that in its trunk.
+        starts_the_fall = not saved["train.cooldown"] and step == Timeline(saved).start_of_fall
+        if starts_the_fall or step == saved["train.steps"]:
+            return True
+        return _keeps_for_good(saved["checkpoint.keep"], saved["checkpoint.keep_every"], step)
 
     def _steps_named(self, pattern: re.Pattern[str]) -> list[int]:
         if not self.checkpoints.is_dir():

@@ -65,7 +65,8 @@ def _identity(run: RunRecord) -> dict[str, Any]:
     """Return what runs must share to count as seeds of one experiment."""
     others = {key: run.settings[key] for key in ("train.dtype", "memory.groups", "eval.tokens", "eval.core_items")}
     data = run.checkpoint.provenance.data_fingerprint[:8]
-    return _as_texts(run.experiment | others) | {"data": data, "earlier": ", ".join(run.history)}
+    origin = {"branch_step": run.branch.step} if run.branch else {}
+    return _as_texts(run.experiment | others) | origin | {"data": data, "earlier": ", ".join(run.history)}
 
 
 def _as_texts(settings: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def _labels(groups: Sequence[Sequence[RunRecord]], papers: Sequence[dict[str, An
         ]
         if paper and not paper["departures"]:
             labels.append(paper["recipe"])
-        elif 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL:
+        elif 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL and not (group[0].branch or group[0].settings["data.mix"]):
             labels.append(" ".join(telling))
         else:
             labels.append(group[0].name)
@@ -121,11 +122,15 @@ def _described(group: Sequence[RunRecord]) -> dict[str, Any]:
         "step": first.step,
         "steps": first.settings["train.steps"],
         "history": list(first.history),
+        "branch": {"origin": first.branch.origin, "step": first.branch.step} if first.branch else None,
         "parameters": count_parameters(config),
         "memory_parameters": table_parameters(config),
         "tokens": tokens,
         "flops": tokens * flops_per_token(config),
         "bpb": _spread([run.last("val_bpb") for run in group]),
+        "bpb_by_source": {
+            name: _spread([run.bpb_by_source.get(name) for run in group]) for name in first.bpb_by_source
+        },
         "core": _spread([run.last("core") for run in group]),
         "core_items": first.settings["eval.core_items"],
         # The median leaves out compilation.
@@ -166,7 +171,7 @@ def _curve(group: Sequence[RunRecord], metric: str) -> dict[str, list[float]]:
 
     step_tokens = group[0].step_tokens
     step_flops = step_tokens * flops_per_token(group[0].config)
-    seconds = np.mean([np.nancumsum(step_tokens / _positive(run.metrics["tokens_per_s"])) for run in group], axis=0)
+    seconds = np.mean([_seconds(run) for run in group], axis=0)
     steps = [float(span.mean()) + 1 for span in spans]
     return {
         "tokens": [step * step_tokens for step in steps],
@@ -176,5 +181,10 @@ def _curve(group: Sequence[RunRecord], metric: str) -> dict[str, list[float]]:
     }
 
 
-def _positive(values: np.ndarray) -> np.ndarray:
-    return np.where(values > 0, values, np.nan)
+def _seconds(run: RunRecord) -> np.ndarray:
+    """Return the time spent by the end of each step. A branch counts its trunk's steps at its own median speed."""
+    speeds = run.metrics["tokens_per_s"]
+    seconds = run.step_tokens / np.where(speeds > 0, speeds, np.nan)
+    if run.branch:
+        seconds[: run.branch.step] = np.nanmedian(seconds)
+    return np.nancumsum(seconds)

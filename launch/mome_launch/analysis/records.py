@@ -12,8 +12,9 @@ from megatron_mome.model.config import ModelConfig
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder, find_checkpoint
+from mome_launch.run.branch import Branch
 from mome_launch.run.changes import describe_change, differences, experiment
-from mome_launch.run.preflight import METRICS
+from mome_launch.run.preflight import METRICS, SOURCE_BPB
 
 _METRICS = ("step", "loss", "tokens_per_s", "val_bpb", "val_tokens", "core")
 
@@ -28,6 +29,8 @@ class RunRecord:
     config: ModelConfig
     metrics: dict[str, np.ndarray]  # a value for each step up to the checkpoint's; NaN where there is none
     history: tuple[str, ...]  # the settings that it learned under before they changed on a resume
+    bpb_by_source: dict[str, float | None]  # of a mixture, at the checkpoint's step
+    branch: Branch | None  # whose metrics begin after its step
 
     @property
     def step(self) -> int:
@@ -64,7 +67,8 @@ def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
         checkpoint = find_checkpoint(path)
         if checkpoint.folder.resolve() not in found:
             records = checkpoint.folder.resolve().parent.parent / METRICS
-            metrics, history = _read_metrics(records, checkpoint.provenance.step)
+            branch = Branch.recorded_in(checkpoint)
+            metrics, history, last = _read_metrics(records, branch.step if branch else 0, checkpoint.provenance.step)
             found[checkpoint.folder.resolve()] = RunRecord(
                 name=str(path),
                 checkpoint=checkpoint,
@@ -72,6 +76,8 @@ def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
                 config=checkpoint.provenance.config,
                 metrics=metrics,
                 history=history,
+                bpb_by_source={key.removeprefix(SOURCE_BPB): last[key] for key in last if key.startswith(SOURCE_BPB)},
+                branch=branch,
             )
     return list(found.values())
 
@@ -86,24 +92,28 @@ def _runs_in(path: Path) -> list[Path]:
     return runs or [path]
 
 
-def _read_metrics(path: Path, step: int) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    """Return a run's metrics and history up to `step`. A resumed run takes the later steps again."""
+def _read_metrics(path: Path, first: int, step: int) -> tuple[dict[str, np.ndarray], tuple[str, ...], dict[str, Any]]:
+    """Return the metrics and history of a run that began after step `first`, up to `step`, and that step's record.
+
+    A resumed run takes the later steps again.
+    """
     if not path.is_file() or not step:
         raise CheckpointError(f"{path} is missing or empty. Give a run that was trained, or use `mome eval`.")
     table = np.full((step, len(_METRICS)), np.nan)
     history: list[str] = []
-    for values, replaced in _lines(path, step):
+    record: dict[str, Any] = {}
+    for values, record in _lines(path, step):
         steps_before = int(values[0]) - 1
         table[steps_before] = values
-        history += [f"{key}={value} up to step {steps_before}" for key, value in replaced.items()]
-    if missing := np.isnan(table[:, 0]).nonzero()[0].tolist():
-        raise CheckpointError(f"{path} lacks step {missing[0] + 1} of the checkpoint's {step}; restore the whole file.")
+        history += [f"{key}={value} up to step {steps_before}" for key, value in record["changed_from"].items()]
+    if missing := (first + 1 + np.flatnonzero(np.isnan(table[first:, 0]))).tolist():
+        raise CheckpointError(f"{path} lacks step {missing[0]} of the checkpoint's {step}; restore the whole file.")
     table[np.isinf(table)] = np.nan
-    return dict(zip(_METRICS, table.T, strict=True)), tuple(history)
+    return dict(zip(_METRICS, table.T, strict=True)), tuple(history), record
 
 
 def _lines(path: Path, last_step: int) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    """Yield each step's metrics, and the old values of the settings that changed just before it."""
+    """Yield each step's metrics and its record, whose `changed_from` has the settings that changed just before it."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -111,12 +121,12 @@ def _lines(path: Path, last_step: int) -> Iterator[tuple[np.ndarray, dict[str, A
             try:
                 record = json.loads(line)
                 values = np.array([record.get(key) for key in _METRICS], dtype=float)
-                replaced = dict(record.get("changed_from", {}))
+                record["changed_from"] = dict(record.get("changed_from", {}))
                 if not values[0] >= 1:
                     raise ValueError("no step")
             except (ValueError, TypeError, AttributeError) as error:
                 raise CheckpointError(f"Line {number} of {path} is not a step's record; remove it.") from error
             if values[0] <= last_step:
-                yield values, replaced
+                yield values, record
             if values[0] >= last_step:
                 return

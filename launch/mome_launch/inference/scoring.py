@@ -16,8 +16,10 @@ from megatron_mome.bank.evaluation.edits import crowd_with_namesakes, edit_score
 from megatron_mome.bank.evaluation.tasks import Examiner, paper_tasks
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.errors import DivergedError
+from megatron_mome.evaluation.bpb import BitsPerByte, of_mixture
 from megatron_mome.evaluation.core import Progress, score_core
 from megatron_mome.evaluation.core_tasks import Task
+from megatron_mome.evaluation.scorers import Scorer
 from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
 from megatron_mome.parallel.world import World, join_world
 from mome_checkpoints.errors import CheckpointError
@@ -35,7 +37,7 @@ _LONGEST_DEFAULT_SEQUENCE = 2048
 
 
 class TextChoice(NamedTuple):
-    """Files of text or one prepared data set, and how much of it to read."""
+    """Files of text and prepared data sets, and how much of each to read."""
 
     sources: Sequence[str]
     text_field: str
@@ -63,15 +65,7 @@ def score_model(
     result: dict[str, Any] = {"model": name, "bpb": None, "core": None, "tasks": {}}
     with show_stages() if world.rank == 0 else nullcontext(lambda *_: None) as progress:
         if text:
-            sequences, seq_len = text_rows(text, model, progress)
-            if scorer.longest and seq_len > scorer.longest:
-                raise DataError(f"{name} reads at most {scorer.longest:,} tokens; lower --seq-len.")
-            bpb, tokens = score_text(sequences, seq_len, scorer, model.codec.bos_id)
-            if not tokens:
-                raise DataError(f"{', '.join(text.sources)} holds no text.")
-            if not math.isfinite(bpb):
-                raise DivergedError("The model's loss is not finite, so its run diverged. Use an earlier checkpoint.")
-            result |= {"bpb": bpb, "tokens": tokens, "bytes": sequences.text_bytes, "seq_len": seq_len}
+            result |= _score_texts(text, model, scorer, progress)
         if tasks:
             score = score_core(tasks, scorer, model.codec, progress)
             result |= score._asdict() | {"tasks": score.accuracies}
@@ -79,6 +73,40 @@ def score_model(
     if facts and world.rank == 0:
         result["facts"] = _score_facts(model, facts)
     return result if world.rank == 0 else None
+
+
+def _score_texts(text: TextChoice, model: AnyModel, scorer: Scorer, progress: Progress) -> dict[str, Any]:
+    """Score each prepared data set by itself and the files of text together, and then all of them as one text."""
+    prepared = [source for source in dict.fromkeys(text.sources) if _prepared_folder(source)]
+    parts = {source: [source] for source in prepared}
+    if files := [source for source in text.sources if source not in prepared]:
+        parts[", ".join(files)] = files
+
+    scores, lengths = {}, []
+    for name, sources in parts.items():
+        sequences, seq_len = text_rows(text._replace(sources=sources), model, progress)
+        if scorer.longest and seq_len > scorer.longest:
+            raise DataError(f"The model reads at most {scorer.longest:,} tokens; lower --seq-len.")
+        score = scores[name] = score_text(sequences, seq_len, scorer, model.codec.bos_id)
+        lengths.append(seq_len)
+        if not score.tokens:
+            raise DataError(f"{name} holds no text.")
+        if not math.isfinite(score.bpb):
+            raise DivergedError("The model's loss is not finite, so its run diverged. Use an earlier checkpoint.")
+
+    def described(score: BitsPerByte, seq_len: int) -> dict[str, Any]:
+        return {"bpb": score.bpb, "tokens": score.tokens, "bytes": score.text_bytes, "seq_len": seq_len}
+
+    together = of_mixture(list(scores.values()), [score.tokens for score in scores.values()])
+    by_set = dict(zip(scores, map(described, scores.values(), lengths), strict=True))
+    return described(together, max(lengths)) | {"sets": by_set}
+
+
+def _prepared_folder(source: str) -> Path | None:
+    """Return the data set that a source names, whole or by one of its splits."""
+    path = Path(source).expanduser()
+    folder = path.parent if path.name in ("train", "val") and not (path / MANIFEST_NAME).exists() else path
+    return folder if (folder / MANIFEST_NAME).exists() else None
 
 
 def _load_on_every_rank(name: str, backend: Backend, world: World) -> AnyModel:
@@ -92,9 +120,8 @@ def _load_on_every_rank(name: str, backend: Backend, world: World) -> AnyModel:
 
 def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[TextRows | StoredRows, int]:
     """Return the chosen text as sequences of the model's tokens, and their length."""
-    path = Path(text.sources[0]).expanduser()
-    folder = path.parent if path.name in ("train", "val") and not (path / MANIFEST_NAME).exists() else path
-    if len(text.sources) > 1 or not (folder / MANIFEST_NAME).exists():
+    path, folder = Path(text.sources[0]).expanduser(), _prepared_folder(text.sources[0])
+    if len(text.sources) > 1 or folder is None:
         seq_len = text.seq_len or min(model.context, _LONGEST_DEFAULT_SEQUENCE)
         documents = read_texts(text.sources, text.text_field, lambda share: progress("Scoring text", share))
         return TextRows(documents, model.codec, seq_len, text.most_tokens), seq_len

@@ -1,5 +1,6 @@
 """Recipes: TOML files of settings, built in or the user's, with overrides from the command line."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron_mome.settings.build import build_settings, check_key, merged, parse_values, suggestion
+from megatron_mome.settings.data import MIX
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.plugins import PLUGINS, is_file_name
 from megatron_mome.settings.schema import Settings
 from megatron_mome.settings.values import parse_value
-from mome_launch.recipes.inherit import inherited_shape
+from mome_launch.recipes.inherit import with_inherited
 
 _PLUGIN_OPTION = "plugin"
 _BUILT_IN = Path(__file__).parent
@@ -45,6 +47,8 @@ def as_arguments(recipe: str | Path, overrides: Mapping[str, Any]) -> list[str]:
     for key, value in _checked_overrides([str(recipe)], overrides).items():
         if key == PLUGINS:
             arguments += [f"--{_PLUGIN_OPTION}={plugin}" for plugin in value]  # one by one, as a path may hold a comma
+        elif key == MIX:
+            arguments.append(f"--{key}={json.dumps(value)}")  # likewise
         elif isinstance(value, tuple):
             arguments.append(f"--{key}={','.join(map(str, value))}")
         else:
@@ -123,7 +127,7 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any]) -> Settings:
     changes = _checked_overrides([str(recipe)], overrides)
     values = merged(given_values(str(recipe)), changes)
     values["run.dir"] = values.get("run.dir") or f"runs/{Path(recipe).stem}"
-    return build_settings(inherited_shape(values) | values)
+    return build_settings(with_inherited(values))
 
 
 def given_values(recipe: str, beside: Path = Path(), extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -184,7 +188,7 @@ def _parse(content: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the values of nested tables under keys such as `section.key`."""
     for key, value in table.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and prefix + key != MIX:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

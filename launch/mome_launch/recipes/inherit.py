@@ -1,29 +1,70 @@
-"""A run that starts from a model takes its shape from it, and one with built facts their length."""
+"""Settings that a run takes, unless it states them: from its starting model, its trunk and its built facts."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from megatron_mome.settings.build import TEXTS, all_fields, merged
+from megatron_mome.settings.fields import SettingsError
+
+if TYPE_CHECKING:
+    from mome_checkpoints.store.manifest import Checkpoint
+
+# A branch takes the settings with these prefixes from its trunk. The layout and the saving are its own.
+_OF_THE_TRUNK = (
+    *("data.", "optim.", "eval.", "bank.", "moe.balance_rate", "run.seed"),
+    *("train.steps", "train.batch_rows", "train.freeze", "train.dtype"),
+)
 
 
-def inherited_shape(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that a run takes from its starting model and its facts, unless it states them."""
+def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's stated settings over those that it inherits."""
+    from mome_checkpoints.store.run_folder import RunFolder
+    from mome_checkpoints.store.trunk import open_trunk
+
+    run = RunFolder(Path(values["run.dir"]).expanduser())
+    # Once the run has a checkpoint, that stands for its model or trunk, which may then move.
+    own = run.latest()
+    if own and own.provenance.branch:
+        return _over_the_trunks(values, own, own.provenance.branch["step"])
+    if values.get("run.branch_from") and not own:
+        trunk = open_trunk(run, values["run.branch_from"]).checkpoint
+        return _over_the_trunks(values, trunk, trunk.provenance.step)
+    if values.get("train.cooldown"):
+        raise SettingsError("train.cooldown is for a branch; add run.branch_from, and a run.dir of its own.")
+    return _of_the_facts(values) | _of_the_model(values, own) | dict(values)
+
+
+def _over_the_trunks(values: Mapping[str, Any], checkpoint: "Checkpoint", branch_step: int) -> dict[str, Any]:
+    from megatron_mome.settings.architecture import shape_settings
+
+    saved, known = checkpoint.settings(), all_fields()
+    inherited = {key: value for key, value in saved.items() if key.startswith(_OF_THE_TRUNK) and key in known}
+    if saved["train.cooldown"]:
+        inherited["train.cooldown"] = saved["train.steps"] - branch_step  # what is left of it
+    stated = {key: value for key, value in values.items() if value or key not in TEXTS}
+    result = merged(inherited | shape_settings(checkpoint.provenance.config), stated)
+    if result.get("train.cooldown"):
+        result["train.steps"] = branch_step + result["train.cooldown"]
+    return result
+
+
+def _of_the_facts(values: Mapping[str, Any]) -> dict[str, Any]:
     folder = Path(values.get("bank.path") or "no facts").expanduser()
     if not folder.is_dir():
-        return _of_the_model(values)
+        return {}
     from megatron_mome.bank.fact_set import FactSet
 
-    return {"bank.length": FactSet.load(folder).length} | _of_the_model(values)
+    return {"bank.length": FactSet.load(folder).length}
 
 
-def _of_the_model(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the shape of `run.init_from`. Once the run has a checkpoint it comes from that, so the model can move."""
+def _of_the_model(values: Mapping[str, Any], own: "Checkpoint | None") -> dict[str, Any]:
+    """Return the shape of `run.init_from`."""
     from megatron_mome.settings.architecture import shape_settings
-    from mome_checkpoints.store.run_folder import RunFolder
 
-    checkpoint = RunFolder(Path(values["run.dir"]).expanduser()).latest()
-    if checkpoint and checkpoint.settings()["run.init_from"]:
-        return shape_settings(checkpoint.provenance.config)
-    if checkpoint or not values.get("run.init_from"):
+    if own and own.settings()["run.init_from"]:
+        return shape_settings(own.provenance.config)
+    if own or not values.get("run.init_from"):
         return {}
     from mome_checkpoints.open_model import open_model
 

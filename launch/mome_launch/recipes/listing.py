@@ -45,6 +45,7 @@ def recipe_toml(recipe: str, overrides: Mapping[str, Any] | None = None) -> str:
 
 
 def _commented(field: Field, value: object) -> str:
-    assignment = f"{field.name} = {json.dumps(value, ensure_ascii=False)}"
+    # With these separators, JSON's objects are TOML's inline tables.
+    assignment = f"{field.name} = {json.dumps(value, ensure_ascii=False, separators=(', ', ' = '))}"
     choices = f" ({', '.join(map(str, get_args(field.type)))})" if get_origin(field.type) is Literal else ""
     return f"{assignment.ljust(_COMMENT_COLUMN)} # {field.metadata['meaning']}{choices}"

@@ -35,6 +35,8 @@ def write_comparison_page(path: Path, result: dict[str, Any]) -> None:
 def _sheets(result: dict[str, Any]) -> list[Sheet]:
     groups = result["groups"]
     sheets = [_scores(groups)]
+    if any(group["bpb_by_source"] for group in groups):
+        sheets.append(_sources(groups))
     if len(groups) > 1:
         sheets.append(_differences(groups))
     if result.get("table_rates"):
@@ -71,7 +73,15 @@ def _scores(groups: Sequence[Group]) -> Sheet:
     return Sheet(title, list(columns), list(zip(*columns.values(), strict=True)), notes)
 
 
+def _sources(groups: Sequence[Group]) -> Sheet:
+    names = dict.fromkeys(name for group in groups for name in group["bpb_by_source"])
+    rows = [[name, *(_spread(group["bpb_by_source"].get(name)) for group in groups)] for name in names]
+    return Sheet("bpb on each source", ["source", *(group["label"] for group in groups)], rows)
+
+
 def _caveats(group: Group) -> Iterator[str]:
+    if branch := group["branch"]:
+        yield f"a branch of {branch['origin']}; its curves begin after step {branch['step']:,}"
     unfinished = group["step"] < group["steps"]
     if unfinished:
         yield f"unfinished, at step {group['step']:,} of {group['steps']:,}"

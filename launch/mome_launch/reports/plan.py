@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_mome.settings.values import as_text
 from mome_launch.reports.sheets import Sheet, print_sheets, visible
+from mome_launch.reports.sources import describe_source
 
 Plan = Mapping[str, Any]
 
@@ -25,9 +26,12 @@ def show_bytes(size: float) -> str:
 
 def _counts(plan: Plan) -> Sheet:
     epochs = "epochs unknown without data" if plan["epochs"] is None else f"{plan['epochs']:.3g} epochs"
+    if is_mixed := len(plan["sources"]) > 1:
+        epochs = f"of {len(plan['sources'])} data sets"
     rows = [
         ["model", f"{plan['parameters']:,} parameters, {plan['table_parameters']:,} in tables: {plan['model']}"],
         ["data", f"{plan['steps']:,} steps, {plan['tokens']:,} tokens, {epochs}"],
+        *(["", describe_source(source)] for source in plan["sources"] if is_mixed),
         ["FLOPs", f"{plan['flops_per_token']:,} per token, {plan['flops']:.3g} in all"],
     ]
     return Sheet("", ["", ""], rows, text_columns=(0, 1))

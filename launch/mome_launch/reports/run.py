@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_mome.model.size import count_parameters, flops_per_token
@@ -10,12 +11,16 @@ from megatron_mome.settings.layout import engine_name
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
+from mome_checkpoints.store.trunk import Trunk
 from mome_data.files import write_json
+from mome_data.mixture import heaviest_set
 from mome_launch.cluster.hardware import device_name, peak_flops
 from mome_launch.reports.progress import TrainingProgress
-from mome_launch.run.changes import changes_since, learning_changes
+from mome_launch.reports.sources import describe_source
+from mome_launch.run.branch import start_of_fall, timeline_of, use_of_sources
+from mome_launch.run.changes import Change, changes_since, learning_changes
 from mome_launch.run.metrics import Metrics
-from mome_launch.run.preflight import METRICS, STATUS, Start
+from mome_launch.run.preflight import METRICS, SOURCE_BPB, STATUS, Start
 from mome_launch.run.session import Scores, Session
 from mome_launch.trackers.supervisor import Trackers
 
@@ -29,8 +34,8 @@ class RunReport(ExitStack):
         trainer, train = session.trainer, session.settings.train
         self._step_tokens = train.batch_rows * trainer.config.context
         self._parameters = count_parameters(trainer.config)
-        text_share = 1 - session.settings.bank.questions if session.facts else 1
-        self._epochs = text_share * train.steps * train.batch_rows / len(session.dataset.train)
+        self._sources = use_of_sources(session.settings, train.steps, session.dataset, session.branch)
+        self._epochs = max(source["epochs"] for source in self._sources)
         job_peak_flops = peak_flops(trainer.backend) * session.world.size
         self._mfu_per_token_rate = flops_per_token(trainer.config) / job_peak_flops
         self._changed_from: dict[str, Any] = {}  # for the record of the first step
@@ -70,6 +75,8 @@ class RunReport(ExitStack):
         if validation:
             score = validation.score
             self._progress.say(f"step {step}  val bpb {score.bpb:.4f} on {score.tokens:,} tokens")
+            for name, bpb in validation.by_source.items():
+                self._progress.say(f"step {step}  val bpb {bpb:.4f} on {name}")
         if fact_accuracy is not None:
             self._progress.say(f"step {step}  answers {fact_accuracy:.1%} of the questions on held-out facts")
         if core:
@@ -96,6 +103,9 @@ class RunReport(ExitStack):
             "state": state,
             "parameters": self._parameters,
             "epochs": self._epochs,
+            "sources": [
+                each | {"val_bpb": self._metrics.last.get(SOURCE_BPB + each["name"])} for each in self._sources
+            ],
             "tokens_per_s": self._progress.tokens_per_s,
             **{key: self._metrics.last.get(key) for key in ("loss", "val_bpb", "val_tokens", "core", "fact_accuracy")},
         }
@@ -111,18 +121,22 @@ class RunReport(ExitStack):
         frozen = "; only the memory is trained" if settings.train.freeze == "backbone" else ""
         say(f"model  {self._parameters:,} parameters: {describe(config)}{frozen}")
         taught = []
-        if session.has_text:
-            taught.append(f"{self._epochs:.3g} epochs of {session.dataset.train.tokens:,} tokens")
+        if session.has_text and settings.data.mix:
+            taught.append(f"a mixture of {len(self._sources)} data sets")
+        elif session.has_text:
+            taught.append(f"{self._epochs:.3g} epochs of {heaviest_set(session.dataset).train.tokens:,} tokens")
         if session.facts:
             taught.append(f"questions on {len(session.facts.rows):,} facts")
         say(f"data   {settings.train.steps:,} steps of {self._step_tokens:,} tokens: {', and '.join(taught)}")
+        for source in self._sources if settings.data.mix else ():
+            say(f"       {describe_source(source)}")
         say(
             f"ranks  {session.world.size} x {device_name(backend.device)}; "
             f"{layout.micro_batches} x {layout.micro_rows} sequences each; "
             f"{str(backend.dtype).removeprefix('torch.')}, {backend.kernels.name} kernels"
             + (", compiled" if backend.compile else "")
         )
-        if session.has_text and not session.dataset.val:
+        if session.has_text and not session.validated_sources:
             say("       it has no validation split, so there will be no bpb")
         if session.world.distributed:
             say(
@@ -133,17 +147,46 @@ class RunReport(ExitStack):
             )
         if start.source:
             say(f"starting from the weights of {start.source.name}")
-        if start.checkpoint:
+        if start.trunk:
+            self._introduce_branch(start.trunk)
+        elif start.checkpoint:
             self._introduce_resume(start.checkpoint)
+
+    def _introduce_branch(self, trunk: Trunk) -> None:
+        trainer, settings, say = self._session.trainer, self._session.settings, self._progress.say
+        say(f"branching from {trunk.origin}")
+        changes = changes_since(trunk.checkpoint, settings, trainer.config)
+        self._say_changes({key: change for key, change in changes.items() if key not in ("run.dir", "run.branch_from")})
+        if settings.train.cooldown:
+            rate = trainer.schedule.timeline.rate(trainer.steps_done)
+            say(f"cooling down from {rate:.0%} of the full rates to 0, by step {settings.train.steps:,}")
+        self._say_if_extended(trunk.checkpoint, Path(trunk.origin))
 
     def _introduce_resume(self, checkpoint: Checkpoint) -> None:
         trainer, settings, say = self._session.trainer, self._session.settings, self._progress.say
         say(f"resuming {checkpoint.folder}")
         changes = changes_since(checkpoint, settings, trainer.config)
-        for key, (before, now) in changes.items():
-            say(f"{key} changes from {before!r} to {now!r}")
+        self._say_changes(changes)
+        self._say_if_extended(checkpoint, checkpoint.folder)
         if trainer.steps_done > 0:
             learning = learning_changes(changes, settings, trainer.config)
             self._changed_from = {key: change.before for key, change in learning.items()}
         if trainer.steps_done >= settings.last_step:
             say(f"nothing to train: the run is at step {trainer.steps_done} and stops at {settings.last_step}")
+
+    def _say_changes(self, changes: dict[str, Change]) -> None:
+        for key, (before, now) in changes.items():
+            self._progress.say(f"{key} changes from {before!r} to {now!r}")
+
+    def _say_if_extended(self, checkpoint: Checkpoint, folder: Path) -> None:
+        """Say so if a finished run is trained further. `folder` is where that run keeps the checkpoint."""
+        before, now = timeline_of(checkpoint), self._session.trainer.schedule.timeline
+        step = checkpoint.provenance.step
+        if not before.steps == step < now.steps:
+            return
+        self._progress.say(
+            f"extending a run that had finished at step {step:,}: "
+            f"the rates go from {before.rate(step):.0%} to {now.rate(step):.0%} of the full ones"
+        )
+        if fall := start_of_fall(checkpoint, folder):
+            self._progress.say(f"a new run with `--run.branch_from {fall}` would go on from before they fell")

@@ -10,6 +10,9 @@ def print_scores(result: Mapping[str, Any]) -> None:
     sheets = []
     if result["tasks"]:
         sheets.append(_core(result))
+    if len(result.get("sets", ())) > 1:
+        rows = [[name, f"{each['bpb']:.4f}", f"{each['tokens']:,}"] for name, each in result["sets"].items()]
+        sheets.append(Sheet("", ["", "bpb", "tokens"], rows))
     if result["bpb"] is not None:
         text = f"{result['tokens']:,} tokens, in sequences of {result['seq_len']:,}"
         sheets.append(Sheet(f"{result['bpb']:.4f} bits per byte on {text}", [], []))

@@ -8,7 +8,10 @@ from megatron_mome.settings.architecture import shape_settings
 from megatron_mome.settings.schema import Settings
 from mome_checkpoints.store.manifest import Checkpoint
 
-_BESIDE_THE_SHAPE = ("train.steps", "train.batch_rows", "train.freeze", "run.init_from", "data.corpus", "data.shards")
+_BESIDE_THE_SHAPE = (
+    *("train.steps", "train.cooldown", "train.batch_rows", "train.freeze"),
+    *("run.init_from", "data.corpus", "data.shards"),
+)
 # These say where the data lies and how it was checked. Fingerprints tell whether it is the same.
 _ABOUT_THE_DATA = ("bank.path", "data.corpus", "data.shards")
 _SCORING = ("eval.tokens", "eval.core", "eval.core_items")

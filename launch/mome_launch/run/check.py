@@ -14,7 +14,7 @@ from megatron_mome.settings.schema import ParallelSettings, Settings
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_checkpoints.store.shards import load_shards
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.run.preflight import Start
 from mome_launch.run.session import Session
 
@@ -52,7 +52,7 @@ def record_step(session: Session, folder: RunFolder, before_update: Callable[[],
     return Step(Checkpoint.open(folder.complete(done - 1)), Checkpoint.open(folder.complete(done)))
 
 
-def compare_with_one_process(step: Step, settings: Settings, dataset: Dataset, backend: Backend) -> list[Difference]:
+def compare_with_one_process(step: Step, settings: Settings, dataset: Corpus, backend: Backend) -> list[Difference]:
     """Take a recorded step again in this process alone, in the plainest way, and compare each tensor."""
     session = open_alone(step.before, plainest(settings), dataset, backend)
     differences = []
@@ -62,7 +62,7 @@ def compare_with_one_process(step: Step, settings: Settings, dataset: Dataset, b
     return differences
 
 
-def open_alone(checkpoint: Checkpoint, settings: Settings, dataset: Dataset, backend: Backend) -> Session:
+def open_alone(checkpoint: Checkpoint, settings: Settings, dataset: Corpus, backend: Backend) -> Session:
     """Resume from a checkpoint in this process alone, with tables that update all their rows in each step."""
     every_row = replace(backend, kernels=replace(backend.kernels, whole_update_from=0.0))
     return Session(settings, dataset, Start(checkpoint, resumes=True), World(), every_row)

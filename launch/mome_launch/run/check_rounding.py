@@ -16,7 +16,7 @@ from megatron_mome.parallel.shard import Shard
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.trainer import Trainer
 from mome_checkpoints.store.manifest import Checkpoint
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.run.check import LIMITS, Difference, open_alone, plainest, relative_error, stored_errors, take_step
 
 # A tensor may be MARGIN times as far off as in the worst of so many trials. The error of a single number is one draw
@@ -46,7 +46,7 @@ class Rounding:
         ]
 
 
-def measure_rounding(before: Checkpoint, settings: Settings, dataset: Dataset, backend: Backend) -> Rounding:
+def measure_rounding(before: Checkpoint, settings: Settings, dataset: Corpus, backend: Backend) -> Rounding:
     """Take the step after a checkpoint in this process alone, and measure what the backend's type does to it."""
     plain = replace(backend, kernels=torch_kernels(), compile=False)
     settings = plainest(settings)

@@ -18,7 +18,7 @@ from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import with_steps
 from mome_checkpoints.store.run_folder import RunFolder
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.cluster.failure import waking_peers_on_error
 from mome_launch.cluster.fit import require_room_to_train
 from mome_launch.run.check import Difference, compare_with_one_process, plainest, record_step
@@ -85,11 +85,17 @@ class Verdict:
         }
 
 
-def check(settings: Settings, run: RunFolder, dataset: Dataset, clean_up: ExitStack | None = None) -> Verdict | None:
+def check(settings: Settings, run: RunFolder, dataset: Corpus, clean_up: ExitStack | None = None) -> Verdict | None:
     """Return the verdict on rank 0. Every rank must call it. It leaves the run's checkpoints and records alone."""
     settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
-    train = replace(settings.train, steps=max(settings.train.steps, STEPS_BEFORE + 1))
-    real = replace(settings, train=train, checkpoint=replace(settings.checkpoint, keep=0))
+    # A branch is checked from the start, as its trunk would be.
+    train = replace(settings.train, steps=max(settings.train.steps, STEPS_BEFORE + 1), cooldown=0)
+    real = replace(
+        settings,
+        run=replace(settings.run, branch_from=""),
+        train=train,
+        checkpoint=replace(settings.checkpoint, keep=0),
+    )
     exact = replace(real, train=replace(train, dtype="fp32", compile="false"))
     world, real_backend = join(real, clean_up)
     exact_backend = backend_of_this_rank(exact)
@@ -143,7 +149,7 @@ def _scratch_folder(run: RunFolder, world: World) -> Iterator[Path]:
 
 
 def _after_first_steps(
-    settings: Settings, folder: RunFolder, dataset: Dataset, world: World, backend: Backend
+    settings: Settings, folder: RunFolder, dataset: Corpus, world: World, backend: Backend
 ) -> Session:
     session = Session(settings, dataset, find_start(settings, folder, dataset), world, backend)
     # The loop stops short of its last step, whose rows it has then staged as a run would.

@@ -77,13 +77,18 @@ class Course:
 
         if result.preempted or result.step == settings.last_step or self.callbacks.stopping:
             self._save(in_background=False)
-        elif _is_due(result.step, settings.checkpoint.every) and not result.skipped:
+        elif self._is_save_due(result.step) and not result.skipped:
             self._save(in_background=settings.checkpoint.background)
         else:
             session.wait_for_save(only_if_done=True)
         if result.preempted:
             raise StopRequested
         self._score(scores_due)
+
+    def _is_save_due(self, step: int) -> bool:
+        every = self.session.settings.checkpoint.every
+        rates_start_to_fall = step == self.session.trainer.schedule.timeline.start_of_fall
+        return _is_due(step, every) or (every > 0 and rates_start_to_fall)
 
     def _save(self, in_background: bool) -> None:
         self._wait_for_save()  # so that callbacks see the checkpoint before this one while it is still there
@@ -126,7 +131,7 @@ class Course:
         is_final = step == settings.train.steps
         validates = is_final or _is_due(step, settings.eval.every)
         due = {}
-        if validates and session.has_text and session.dataset.val:
+        if validates and session.validated_sources:
             due["val_bpb"] = lambda: Scores(validation=session.validate(pause))
         if validates and session.facts:
             due["fact_accuracy"] = lambda: Scores(fact_accuracy=session.score_facts(pause))
@@ -138,7 +143,8 @@ class Course:
         """Return the scores of the resumed step that the job before this one did not get to."""
         step = self.session.trainer.steps_done
         recorded = self.session.world.gather(self.report.recorded(step) if self.report else set[str]())[0]
-        return [metric for metric in self._scores_due(step) if step > 0 and metric not in recorded]
+        is_its_own = step > self.session.first_step
+        return [metric for metric in self._scores_due(step) if is_its_own and metric not in recorded]
 
     def _score(self, names: list[str]) -> None:
         """Take and record the newest step's scores of these names."""

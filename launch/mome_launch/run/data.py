@@ -1,5 +1,6 @@
 """Opens the data that a run's settings name. It needs no torch."""
 
+from functools import partial
 from pathlib import Path
 
 from megatron_mome.settings.data import PYTHON_TEXT
@@ -9,31 +10,43 @@ from mome_checkpoints.store.manifest import MANIFEST, SETTINGS, TOKENIZER
 from mome_checkpoints.store.run_folder import RunFolder, find_checkpoint
 from mome_data.cache import ShardCache
 from mome_data.dataset import Dataset, cached_tokenizer
+from mome_data.errors import DataError
 from mome_data.manifest import TOKENIZER_NAME
+from mome_data.mixture import Corpus, Mixture
 from mome_data.named_corpora import differences_from_paper
 
 _PYTHON_TEXT_SIZE = {"vocab_size": 2048, "seq_len": 128, "max_bytes": 5_000_000}
 
 
-def open_data(settings: Settings, run: RunFolder) -> Dataset:
-    """Open data.path. The built-in text is first prepared in the run's folder."""
+def open_data(settings: Settings, run: RunFolder) -> Corpus:
+    """Open data.path or data.mix."""
     data = settings.data
-    if not data.path:
+    if not data.paths:
         raise SettingsError(
             f"data.path is not set. Add --data.path with a folder from `mome prepare`, or with {PYTHON_TEXT}."
         )
-    if data.path == PYTHON_TEXT:
-        from mome_data.python_text import prepare_python_text
-
-        prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
-        dataset = Dataset(run.path / "data")
-    else:
-        # Half of run.timeout, so that an outage is named before other ranks report this one as stalled.
-        cache = ShardCache(Path(data.cache) if data.cache else None, int(data.cache_gb * 1e9), settings.run.timeout / 2)
-        dataset = Dataset(data.path, cache, data.tokenizer and _tokenizer_of(run, data.tokenizer))
+    # Half of run.timeout, so that an outage is named before other ranks report this one as stalled.
+    cache = ShardCache(Path(data.cache) if data.cache else None, int(data.cache_gb * 1e9), settings.run.timeout / 2)
+    open_set = partial(_open_set, run=run, cache=cache, tokenizer=data.tokenizer and _tokenizer_of(run, data.tokenizer))
+    if data.mix:
+        try:
+            return Mixture({path: (open_set(path), weight) for path, weight in data.mix.items()})
+        except DataError as error:
+            raise DataError(f"data.mix: {error}") from error
+    dataset = open_set(data.path)
     if data.corpus != "any" and not run.steps():
         _require_paper_data(settings, dataset)
     return dataset
+
+
+def _open_set(path: str, run: RunFolder, cache: ShardCache, tokenizer: str | Path) -> Dataset:
+    """Open one data set. The built-in text is first prepared in the run's folder."""
+    if path != PYTHON_TEXT:
+        return Dataset(path, cache, tokenizer)
+    from mome_data.python_text import prepare_python_text
+
+    prepare_python_text(run.path / "data", **_PYTHON_TEXT_SIZE)
+    return Dataset(run.path / "data")
 
 
 def locate_tokenizer(name_or_path: str) -> str | Path:

@@ -13,7 +13,7 @@ from megatron_mome.settings.schema import Settings
 from mome_launch.cluster.failure import under_torchrun
 from mome_launch.cluster.watchdog import Watchdog
 from mome_launch.run.callbacks import Callbacks
-from mome_launch.run.preflight import find_start, job_rank, job_size, preflight
+from mome_launch.run.preflight import find_start, job_rank, job_size, preflight, refuse_stale_results
 from mome_launch.trackers.requirements import require_trackers
 
 if TYPE_CHECKING:
@@ -21,10 +21,16 @@ if TYPE_CHECKING:
 
 
 def require_startable(settings: Settings, ranks: int) -> None:
-    """Refuse a run that could not start or resume on this many ranks, before any of them is started."""
+    """Refuse a run that could not start or resume on this many ranks, before any of them is started.
+
+    A branch then links its checkpoint, which the trunk might otherwise prune in the meantime.
+    """
     require_trackers(settings)
     folder, dataset = preflight(settings, ranks)
-    find_start(settings, folder, dataset)
+    start = find_start(settings, folder, dataset)
+    if start.trunk:
+        refuse_stale_results(settings, start, dataset)
+        start.linked(folder)
 
 
 def train_as_a_rank(

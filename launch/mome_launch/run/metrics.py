@@ -11,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from megatron_mome.training.loop import StepResult
 from mome_checkpoints.errors import CheckpointError
+from mome_launch.run.preflight import SOURCE_BPB
 from mome_launch.run.session import Scores
 
 _TAGS = {
@@ -65,6 +66,8 @@ class Metrics:
         details: dict[str, float] = {}
         if validation:
             values |= {"val_bpb": validation.score.bpb, "val_tokens": validation.score.tokens}
+            values |= {SOURCE_BPB + name: bpb for name, bpb in validation.by_source.items()}
+            details |= {f"val_by_source/{name}": bpb for name, bpb in validation.by_source.items()}
             for layer, used in validation.usage.items():
                 details[f"gate_strength/layer_{layer}"] = used.gate
                 details[f"effective_slots/layer_{layer}"] = used.effective_slots

@@ -14,7 +14,7 @@ from megatron_mome.settings.schema import Settings
 from mome_launch.recipes.files import load_recipe
 
 if TYPE_CHECKING:
-    from mome_data.dataset import Dataset
+    from mome_data.mixture import Corpus
 
 DEFAULT_GPU = "h100"
 DEFAULT_MFU = 0.45
@@ -39,11 +39,20 @@ def plan_run(
 
     # The built-in text is prepared in a scratch folder, since a plan leaves no files.
     with tempfile.TemporaryDirectory(prefix="mome-") as scratch:
-        dataset, notes = _data_if_any(settings, Path(scratch))
+        corpus, notes = _data_if_any(settings, Path(scratch))
         from megatron_mome.planning.plan import make_plan
+        from mome_data.mixture import heaviest_set
+        from mome_launch.run.branch import branch_of, use_of_sources
 
-        plan = make_plan(settings, dataset, cluster)
-    return plan | {"assumptions": [*notes, *plan["assumptions"]]}
+        plan = make_plan(settings, heaviest_set(corpus) if corpus else None, cluster)
+    sources = use_of_sources(settings, plan["steps"], corpus, branch_of(settings, corpus)) if corpus else []
+    if settings.run.branch_from:
+        notes.append("The steps, tokens and hours include those of the trunk.")
+    return plan | {
+        "sources": sources,
+        "epochs": max((source["epochs"] for source in sources), default=None),
+        "assumptions": [*notes, *plan["assumptions"]],
+    }
 
 
 def cluster_of(
@@ -92,15 +101,15 @@ def cluster_of(
     )
 
 
-def _data_if_any(settings: Settings, scratch: Path) -> tuple["Dataset | None", list[str]]:
+def _data_if_any(settings: Settings, scratch: Path) -> tuple["Corpus | None", list[str]]:
     """Return the run's data or, if that cannot be opened, a note that says why."""
     from mome_checkpoints.store.run_folder import RunFolder
     from mome_data.errors import DataError
     from mome_launch.run.data import open_data
 
-    if not settings.data.path:
+    if not settings.data.paths:
         return None, []
     try:
         return open_data(settings, RunFolder(scratch)), []
     except DataError as error:
-        return None, [f"data.path is left aside: {error}"]
+        return None, [f"{'The data' if settings.data.mix else 'data.path'} is left aside: {error}"]

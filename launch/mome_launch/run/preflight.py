@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,48 @@ from mome_checkpoints.source import ModelSource
 from mome_checkpoints.store.lock import LOCK, was_locked
 from mome_checkpoints.store.manifest import MANIFEST, Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
+from mome_checkpoints.store.trunk import Trunk, link_trunk, open_trunk
 from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_data.tokenizer import Tokenizer
-from mome_launch.run.changes import Change, changes_since, describe_change, differences, result_changes
+from mome_launch.run.branch import Branch
+from mome_launch.run.changes import changes_since, describe_change, result_changes
 from mome_launch.run.data import locate_tokenizer, open_data
 from mome_launch.run.facts import build_if_needed, facts_folder, open_facts
+from mome_launch.run.going_on import changes_that_matter, check_branch, check_resume
 
 METRICS, STATUS = "metrics.jsonl", "status.json"
-_FREE_TO_CHANGE = ("model.max_positions", "bank.search", "bank.probes")
+SOURCE_BPB = "val_bpb/"  # in a step's record, before the name of each source of a mixture
 
 
 @dataclass(frozen=True)
 class Start:
-    """The checkpoint that a run resumes, or else the model that it takes its weights from, if any."""
+    """The checkpoint that a run goes on from, or else the model that it takes its weights from, if any."""
 
     checkpoint: Checkpoint | None
     resumes: bool
     source: ModelSource | None = None
+    branch: Branch | None = None  # if the run is one
+    trunk: Trunk | None = None  # if the checkpoint is not yet the branch's own
+
+    def settled(self, settings: Settings) -> Settings:
+        """Return the settings with what the checkpoint decides: where the run came from, and a cooldown's end."""
+        if self.checkpoint is None:
+            return settings
+        saved = self.checkpoint.settings()
+        branch_from = self.trunk.named if self.trunk else saved["run.branch_from"]
+        run = replace(settings.run, init_from=saved["run.init_from"], branch_from=branch_from)
+        train = settings.train
+        if self.branch and train.cooldown:  # a live trunk may have moved on since the settings were read
+            train = replace(train, steps=self.branch.step + train.cooldown)
+        return replace(settings, run=run, train=train)
+
+    def linked(self, run: RunFolder) -> "Start":
+        """Return this start with a trunk's checkpoint safe from pruning, in the run's own folder."""
+        if self.trunk is None:
+            return self
+        trunk = link_trunk(run, self.trunk)
+        return replace(self, checkpoint=trunk.checkpoint, trunk=trunk)
 
 
 def job_size() -> int:
@@ -59,7 +84,7 @@ def _default_group() -> Any:
     return distributed.group.WORLD if distributed else None
 
 
-def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
+def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Corpus]:
     """Check a run's layout and folder, and open its data. Built-in text and facts are prepared here."""
     check_layout(settings, ranks)
     run = RunFolder(Path(settings.run.dir).expanduser())
@@ -72,14 +97,16 @@ def preflight(settings: Settings, ranks: int) -> tuple[RunFolder, Dataset]:
     return run, _open_data_and_facts(settings, run) if settings.bank.path else open_data(settings, run)
 
 
-def _open_data_and_facts(settings: Settings, run: RunFolder) -> Dataset:
+def _open_data_and_facts(settings: Settings, run: RunFolder) -> Corpus:
     """Build the run's facts if need be, and return its text. Without data.path, that is the facts' own."""
-    dataset = open_data(settings, run) if settings.data.path else None
+    dataset = open_data(settings, run) if settings.data.paths else None
     tokenizer: str | Path | None = None  # with none to follow, the facts get a new one
     if dataset:
         tokenizer = dataset.tokenizer_path
     elif checkpoint := run.latest():
         tokenizer = checkpoint.folder
+    elif settings.run.branch_from:
+        tokenizer = locate_tokenizer(str(open_trunk(run, settings.run.branch_from).checkpoint.folder))
     elif settings.run.init_from:
         tokenizer = locate_tokenizer(settings.run.init_from)
     build_if_needed(settings, tokenizer)
@@ -95,11 +122,17 @@ def _open_data_and_facts(settings: Settings, run: RunFolder) -> Dataset:
     return dataset
 
 
-def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
+def find_start(settings: Settings, run: RunFolder, dataset: Corpus) -> Start:
     """Return what the run starts from, and refuse a checkpoint that these settings and data cannot continue."""
     if checkpoint := run.latest():
-        _check_resume(settings, run, dataset, checkpoint)
-        return Start(checkpoint, resumes=True)
+        check_resume(settings, run, dataset, checkpoint)
+        return Start(checkpoint, resumes=True, branch=Branch.recorded_in(checkpoint))
+    if settings.run.branch_from:
+        trunk = open_trunk(run, settings.run.branch_from)
+        branch = Branch.begin(trunk, settings, dataset)
+        start = Start(trunk.checkpoint, resumes=True, branch=branch, trunk=trunk)
+        check_branch(start.settled(settings), dataset, trunk, branch)
+        return start
     config = model_config(settings, dataset.vocab_size, dataset.seq_len)
     source = None
     if settings.run.init_from:
@@ -115,22 +148,26 @@ def find_start(settings: Settings, run: RunFolder, dataset: Dataset) -> Start:
     return Start(checkpoint=None, resumes=False, source=source)
 
 
-def refuse_stale_results(settings: Settings, start: Start, dataset: Dataset) -> None:
+def refuse_stale_results(settings: Settings, start: Start, dataset: Corpus) -> None:
     """Refuse new settings for a run with no step left to take, whose old results would pass for theirs."""
     if start.checkpoint is None:
         return
     from megatron_mome.training.build import with_steps  # this loads torch
 
     step = start.checkpoint.provenance.step
-    settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
+    settings = with_steps(start.settled(settings), dataset.vocab_size, dataset.seq_len)
     config = model_config(settings, dataset.vocab_size, dataset.seq_len)
     if step < settings.last_step:
         return
+    limit = "train.steps" if step >= settings.train.steps else "run.stop_after"
+    if start.trunk:
+        raise SettingsError(
+            f"run.branch_from={start.trunk.named} is at step {step}, and this run would stop at {settings.last_step}. "
+            f"Raise {limit}, or branch from an earlier checkpoint."
+        )
     changes = result_changes(changes_since(start.checkpoint, settings, config), settings, config)
-    changes.pop("run.init_from", None)  # it may be left out, and `find_start` has refused another
     if changes:
         listed = "; ".join(describe_change(key, change) for key, change in changes.items())
-        limit = "train.steps" if step >= settings.train.steps else "run.stop_after"
         raise SettingsError(
             f"{settings.run.dir} has taken its {step} steps with other settings: {listed}. "
             f"Change that back, raise {limit} to train on, set another run.dir for a new run, "
@@ -144,7 +181,7 @@ def has_ended(run: RunFolder) -> bool:
     return path.is_file() and json.loads(path.read_bytes())["state"] in ("finished", "stopped")
 
 
-def given_groups(settings: Settings, config: ModelConfig, dataset: Dataset) -> np.ndarray:
+def given_groups(settings: Settings, config: ModelConfig, dataset: Corpus) -> np.ndarray:
     """Return each token's group, from the map that memory.groups names."""
     if not settings.memory.groups:
         raise SettingsError("memory.rows=grouped needs a map in memory.groups; make one with `mome groups`.")
@@ -152,7 +189,7 @@ def given_groups(settings: Settings, config: ModelConfig, dataset: Dataset) -> n
     return read_groups(path, config.vocab_size, config.group_size, tokenizer)
 
 
-def _fitting_source(name: str, config: ModelConfig, dataset: Dataset) -> ModelSource:
+def _fitting_source(name: str, config: ModelConfig, dataset: Corpus) -> ModelSource:
     """Open the model that a new run starts from, and refuse one of another tokenizer or shape."""
     source = open_model(name)
     problem = f"run.init_from={name} does not fit this run"
@@ -164,7 +201,7 @@ def _fitting_source(name: str, config: ModelConfig, dataset: Dataset) -> ModelSo
         del before["memory.kind"]
     if not source.config.bank:
         del before["bank.mode"]
-    if changes := _changes(before, shape_settings(config)):
+    if changes := changes_that_matter(before, shape_settings(config)):
         raise SettingsError(f"{problem}: {'; '.join(changes)}. Leave those settings out, and it takes the model's.")
     return source
 
@@ -179,46 +216,3 @@ def _refuse_to_overwrite(run: RunFolder) -> None:
             f"{run.checkpoints} is empty or gone, and starting again would erase the run's records. "
             "Put a checkpoint back, or set another run.dir."
         )
-
-
-def _check_resume(settings: Settings, run: RunFolder, dataset: Dataset, checkpoint: Checkpoint) -> None:
-    """Refuse settings or data with which the run would not go on as the same run, naming all that differs."""
-    saved, step = checkpoint.settings(), checkpoint.provenance.step
-    config = model_config(settings, dataset.vocab_size, dataset.seq_len)
-
-    # With these changes, the weights could not even start a new run.
-    misfits = _changes(shape_settings(checkpoint.provenance.config), shape_settings(config))
-    if checkpoint.provenance.tokenizer_fingerprint != dataset.tokenizer_fingerprint:
-        misfits.append("data.path has another tokenizer")
-
-    # These decide which samples come next, and what was trained.
-    fixed = ["run.seed", "train.batch_rows", "train.freeze"]
-    if config.memory:
-        fixed.append("optim.table")  # each has state of its own
-    if settings.run.init_from and Path(settings.run.init_from).resolve() != Path(saved["run.init_from"]).resolve():
-        fixed.append("run.init_from")
-    if settings.bank.path and settings.data.path:
-        fixed.append("bank.questions")  # with the step, it gives the place in the text
-    changes = misfits + _changes({key: saved[key] for key in fixed}, settings.flat())
-    if checkpoint.provenance.data_fingerprint != dataset.fingerprint:
-        changes.append(f"data.path={settings.data.path} is another data set than {saved['data.path']} was")
-    facts = open_facts(settings)
-    if checkpoint.provenance.facts_fingerprint != (facts.fingerprint if facts else ""):
-        changes.append(
-            f"bank.path={settings.bank.path} holds other facts than before (`mome bank add` changes a run's)"
-        )
-    if 0 < settings.train.steps < step:
-        shortened = describe_change("train.steps", Change(before=saved["train.steps"], now=settings.train.steps))
-        changes.append(f"{shortened}, and {step} are done")
-    if changes:
-        weights = "cannot take weights into another shape or tokenizer" if misfits else f"can start it from {run.path}"
-        raise SettingsError(
-            f"Cannot resume {run.path}: {'; '.join(changes)}. Change that back, or set another run.dir for a new run; "
-            f"run.init_from {weights}."
-        )
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Describe the settings that differ, of those that both have and that must stay."""
-    changes = differences(before, now)
-    return [describe_change(key, change) for key, change in changes.items() if key not in _FREE_TO_CHANGE]

@@ -13,7 +13,7 @@ import torch
 from megatron_mome.backend import Backend
 from megatron_mome.bank.evaluation.accuracy import held_out_accuracy
 from megatron_mome.bank.hook import BankHook, QuestionsHook
-from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, held_out_batch
+from megatron_mome.evaluation.bpb import BitsPerByte, bits_per_byte, evenly_spaced, held_out_batch, of_mixture
 from megatron_mome.evaluation.core import CoreScore, score_core
 from megatron_mome.evaluation.core_tasks import read_tasks
 from megatron_mome.evaluation.scorers import TrainerScorer
@@ -39,9 +39,8 @@ from mome_checkpoints.store.manifest import HISTORY, TOKENIZER, Checkpoint, Prov
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_checkpoints.store.shards import load_shards, save_checkpoint
 from mome_checkpoints.store.tables import load_state
-from mome_data.dataset import Dataset
 from mome_data.errors import DataError
-from mome_data.order import SampleOrder
+from mome_data.mixture import Corpus, MixedOrder, Places, sources_of, weights_of
 from mome_data.tokenizer import Tokenizer
 from mome_launch.cluster.fit import copy_fits_in_host_memory
 from mome_launch.run.facts import open_facts
@@ -53,6 +52,7 @@ class Validation(NamedTuple):
 
     score: BitsPerByte
     usage: dict[int, MemoryUsage]  # by layer, if the memory has slots
+    by_source: dict[str, float]  # the bpb of each source of a mixture
 
 
 class Scores(NamedTuple):
@@ -66,24 +66,27 @@ class Scores(NamedTuple):
 class Session:
     """One rank's trainer, at the point from which the run goes on. Every rank must make the same calls."""
 
-    def __init__(self, settings: Settings, dataset: Dataset, start: Start, world: World, backend: Backend) -> None:
+    def __init__(self, settings: Settings, dataset: Corpus, start: Start, world: World, backend: Backend) -> None:
         settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
         self.settings, self.dataset, self.world = settings, dataset, world
 
         # What it trains on, and is scored on.
-        self._order = SampleOrder(dataset.train, settings.run.seed)
+        self.branch = branch = start.branch
+        self.first_step = branch.step if branch else 0  # the steps up to here are another run's
+        self._order = MixedOrder(dataset, settings.run.seed, branch.places if branch else Places())
         self._tokenizer = Tokenizer.load(dataset.tokenizer_path)
         core = settings.eval.core
         self._core_tasks = read_tasks(Path(core).expanduser(), (), settings.eval.core_items) if core else []
         self.facts = open_facts(settings)
         self.has_text = self.facts is None or settings.bank.questions < 1
+        self.validated_sources = [each for each in sources_of(dataset) if each.dataset.val and self.has_text]
         self._require_same_inputs()
 
         # What trains.
         config = model_config(settings, dataset.vocab_size, dataset.seq_len)
         hook = self._build_hook(config, start, backend.device)
-        self.trainer = Trainer(settings, config, world, backend, hook)
-        self.samples: Samples = partial(hook.sequences, text=self._text)
+        self.trainer = Trainer(settings, config, world, backend, hook, branch.timeline if branch else None)
+        self.samples: Samples = partial(hook.sequences, text=self._order.read)
 
         # How it saves. The thread that writes needs a group of its own, to keep the ranks' collectives in one order.
         origin = start.checkpoint.provenance if start.checkpoint else start.source
@@ -101,22 +104,23 @@ class Session:
         return run_steps(self.trainer, self.samples, last_step, wants_stop)
 
     def validate(self, between_batches: Callable[[], None] = lambda: None) -> Validation:
-        """Score the validation split. Like the other scores, it is given up if `between_batches` raises."""
-        split, most_tokens = self.dataset.val, self.settings.eval.tokens
-        assert split is not None
-        count = len(split)
-        if most_tokens:
-            count = min(count, math.ceil(most_tokens / self.dataset.seq_len))
+        """Score each source's validation split. Like the other scores, it is given up if `between_batches` raises."""
+        sources, byte_lengths = self.validated_sources, self._tokenizer.byte_lengths()
+        most_sequences = math.ceil(self.settings.eval.tokens / self.dataset.seq_len / len(sources))
+        parts = [evenly_spaced(source.dataset.val, most_sequences) for source in sources if source.dataset.val]
+        scores = []
+        for samples, count in parts:
+            if scores:
+                between_batches()
+            scores.append(bits_per_byte(self.trainer, samples, count, byte_lengths, between_batches))
 
-        def samples(numbers: range) -> np.ndarray:
-            # Evenly spaced, so that a part stands for the whole split.
-            return split.rows(np.arange(numbers.start, numbers.stop) * len(split) // count)
-
-        score = bits_per_byte(self.trainer, samples, count, self._tokenizer.byte_lengths(), between_batches)
-        if not self.trainer.config.slots:
-            return Validation(score, usage={})
-        first_batch = held_out_batch(self.trainer, samples, count, index=0)
-        return Validation(score, memory_usage(self.trainer, first_batch))
+        weights = [source.weight for source in sources]
+        usage = {}
+        if self.trainer.config.slots:
+            heaviest = parts[weights.index(max(weights))]
+            usage = memory_usage(self.trainer, held_out_batch(self.trainer, *heaviest, index=0))
+        by_source = {source.name: score.bpb for source, score in zip(sources, scores, strict=True)}
+        return Validation(of_mixture(scores, weights), usage, by_source if self.settings.data.mix else {})
 
     def score_core(self, between_batches: Callable[[], None]) -> CoreScore:
         """Score the tasks of `eval.core`."""
@@ -160,7 +164,7 @@ class Session:
         saving.result()
 
     def _require_same_inputs(self) -> None:
-        fingerprints = self.dataset.fingerprint, self._facts_fingerprint
+        fingerprints = self.dataset.fingerprint, tuple(weights_of(self.dataset)), self._facts_fingerprint
         if len(set(self.world.gather(fingerprints))) > 1:
             raise DataError(
                 "The ranks have opened different data or facts. Give every node the same data.path and bank.path, "
@@ -182,11 +186,6 @@ class Session:
             return QuestionsHook(self.settings, config, self.facts)
         return Hook()
 
-    def _text(self, numbers: range) -> tuple[np.ndarray, np.ndarray]:
-        """Return the training sequences of some sample numbers, and their indices in the data."""
-        indices = self._order.rows(numbers.start, numbers.stop)
-        return self.dataset.train.rows(indices), indices
-
     @property
     def _facts_fingerprint(self) -> str:
         return self.facts.fingerprint if self.facts else ""
@@ -203,6 +202,8 @@ class Session:
             tokenizer_fingerprint=self.dataset.tokenizer_fingerprint,
             conventions=self._conventions,
             facts_fingerprint=self._facts_fingerprint,
+            data_weights=weights_of(self.dataset),
+            branch=self.branch.to_stored() if self.branch else {},
         )
 
     def _write(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TextIO
 
@@ -15,7 +14,7 @@ from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import with_steps
 from mome_checkpoints.store.lock import DEAD_AFTER_SECONDS, RunLock
 from mome_checkpoints.store.run_folder import RunFolder
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.cluster.failure import USER_ERRORS, waking_peers_on_error
 from mome_launch.cluster.fit import require_room_to_train
 from mome_launch.cluster.hardware import peak_memory
@@ -47,7 +46,7 @@ def join(settings: Settings, clean_up: ExitStack | None = None) -> tuple[World, 
 def train(
     settings: Settings,
     run: RunFolder,
-    dataset: Dataset,
+    dataset: Corpus,
     stream: TextIO,
     wants_stop: Callable[[], bool] = lambda: False,
     *,
@@ -75,11 +74,10 @@ def train(
                 lock = stack.enter_context(_take_folder(run, watchdog))
                 start = find_start(settings, run, dataset)
                 refuse_stale_results(settings, start, dataset)
+                start = start.linked(run)
         start = world.gather(start)[0]
         assert start is not None
-        if start.checkpoint:
-            origin = start.checkpoint.settings()["run.init_from"]
-            settings = replace(settings, run=replace(settings.run, init_from=origin))
+        settings = start.settled(settings)
         stop_if_asked(world, wants_stop)
         session = Session(settings, dataset, start, world, backend)
         callbacks.begin(settings, run, world)

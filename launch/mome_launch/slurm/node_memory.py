@@ -22,7 +22,7 @@ def node_gibibytes(settings: Settings, config: ModelConfig, nodes: int, ranks: i
     size += host_table_bytes(settings, config, nodes, ranks)
     if settings.checkpoint.background:
         size += saved_bytes(settings, config, nodes, ranks)
-    if is_url(settings.data.path):
+    if any(map(is_url, settings.data.paths)):
         size += settings.data.cache_gb * 1e9  # on a node without a disk, temporary files count as memory
     return math.ceil(size / _GIB)
 

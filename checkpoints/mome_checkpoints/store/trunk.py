@@ -1,0 +1,54 @@
+"""The checkpoint that a branch starts from. The branch keeps its own links to it, so the trunk may be pruned."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.new_folder import new_folder
+from mome_checkpoints.store.manifest import Checkpoint
+from mome_checkpoints.store.run_folder import RunFolder, find_checkpoint
+
+_ORIGIN = "origin.json"
+
+
+class Trunk(NamedTuple):
+    checkpoint: Checkpoint
+    named: str  # run.branch_from, as an absolute path
+    origin: str  # the folder that the checkpoint had in its own run
+
+
+def open_trunk(run: RunFolder, branch_from: str) -> Trunk:
+    """Return the checkpoint that a run has linked, or else the one that `branch_from` names now."""
+    named = Path(branch_from).expanduser().resolve()
+    try:
+        if not run.trunk.exists():
+            checkpoint = find_checkpoint(named)
+            return Trunk(checkpoint, str(named), str(checkpoint.folder))
+        trunk = Trunk(Checkpoint.open(run.trunk), **json.loads((run.trunk / _ORIGIN).read_bytes()))
+    except CheckpointError as error:
+        raise CheckpointError(f"run.branch_from={branch_from}: {error}") from error
+    if str(named) not in (trunk.named, trunk.origin):
+        raise CheckpointError(
+            f"run.branch_from={branch_from}, but {run.path} was branched from {trunk.origin}; set another run.dir."
+        )
+    return trunk
+
+
+def link_trunk(run: RunFolder, trunk: Trunk) -> Trunk:
+    """Give a run its own links to a checkpoint's files, or copies where it cannot link. Neither is ever written to."""
+    if trunk.checkpoint.folder == run.trunk:
+        return trunk
+    with new_folder(run.trunk) as folder:
+        for name in trunk.checkpoint.files:
+            source = trunk.checkpoint.folder / name
+            try:
+                (folder / name).hardlink_to(source)
+            except OSError:  # it is on another file system, or belongs to another user
+                shutil.copyfile(source, folder / name)
+        replace(trunk.checkpoint, folder=folder).write()
+        (folder / _ORIGIN).write_text(json.dumps({"named": trunk.named, "origin": trunk.origin}))
+    trunk.checkpoint.release()
+    return trunk._replace(checkpoint=Checkpoint.open(run.trunk))

@@ -1,0 +1,108 @@
+"""Refuses settings and data with which a run could not go on from a checkpoint, as itself or as a branch."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_mome.settings.architecture import model_config, shape_settings
+from megatron_mome.settings.fields import SettingsError
+from megatron_mome.settings.schema import Settings
+from megatron_mome.settings.values import as_text
+from mome_checkpoints.store.manifest import Checkpoint
+from mome_checkpoints.store.run_folder import RunFolder
+from mome_checkpoints.store.trunk import Trunk
+from mome_data.mixture import Corpus
+from mome_launch.run.branch import Branch, start_of_fall
+from mome_launch.run.changes import Change, describe_change, differences
+from mome_launch.run.facts import open_facts
+
+_FREE_TO_CHANGE = ("model.max_positions", "bank.search", "bank.probes")
+
+
+def check_resume(settings: Settings, run: RunFolder, corpus: Corpus, checkpoint: Checkpoint) -> None:
+    """Refuse what would not go on as the same run, naming all that differs."""
+    saved, step = checkpoint.settings(), checkpoint.provenance.step
+    misfits = _misfits(settings, corpus, checkpoint)
+    changes = misfits + _changes_of_course(settings, checkpoint)
+    changes += changes_that_matter({"train.cooldown": saved["train.cooldown"]}, settings.flat())
+    branch, branch_from = Branch.recorded_in(checkpoint), settings.run.branch_from
+    known_as = (saved["run.branch_from"], branch.origin) if branch else ()
+    if branch_from and str(Path(branch_from).expanduser().resolve()) not in known_as:
+        changes.append(describe_change("run.branch_from", Change(saved["run.branch_from"], branch_from)))
+    if checkpoint.provenance.data_fingerprint != corpus.fingerprint:
+        before = saved["data.path"] or as_text(saved["data.mix"])
+        if settings.data.mix:
+            changes.append(f"data.mix={as_text(settings.data.mix)} has other data sets or shares than {before} had")
+        else:
+            changes.append(f"data.path={settings.data.path} is another data set than {before} was")
+    if 0 < settings.train.steps < step:
+        shortened = describe_change("train.steps", Change(before=saved["train.steps"], now=settings.train.steps))
+        changes.append(f"{shortened}, and {step} are done")
+    if not changes:
+        return
+    way_out = "run.init_from cannot take weights into another shape or tokenizer"
+    if not misfits:
+        way_out = f"run.init_from can start it from {run.path}, and run.branch_from can go on with other data or rates"
+    raise SettingsError(
+        f"Cannot resume {run.path}: {'; '.join(changes)}. Change that back, or set another run.dir for a new run; "
+        f"{way_out}."
+    )
+
+
+def check_branch(settings: Settings, corpus: Corpus, trunk: Trunk, branch: Branch) -> None:
+    """Refuse a branch that changes more than the mixture, the schedule and the budget."""
+    checkpoint, problem = trunk.checkpoint, f"run.branch_from={trunk.named}"
+    changes = _misfits(settings, corpus, checkpoint) + _changes_of_course(settings, checkpoint)
+    if corpus.seq_len != checkpoint.provenance.config.context:
+        changes.append(
+            f"{_data_key(settings)} has sequences of {corpus.seq_len:,} tokens, "
+            f"not {checkpoint.provenance.config.context:,}"
+        )
+    if changes:
+        raise SettingsError(
+            f"{problem} does not fit this run: {'; '.join(changes)}. A branch keeps its trunk's model, seed and batch; "
+            "run.init_from takes only the weights."
+        )
+    if settings.train.cooldown and not branch.timeline.rate:
+        fall = start_of_fall(checkpoint, Path(trunk.origin))
+        raise SettingsError(
+            f"{problem} has cooled down already, so train.cooldown would train at a rate of 0. "
+            f"Branch from an earlier checkpoint{f', such as {fall}' if fall else ''}."
+        )
+
+
+def changes_that_matter(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Describe the settings that differ, of those that both have and that must stay."""
+    changes = differences(before, now)
+    return [describe_change(key, change) for key, change in changes.items() if key not in _FREE_TO_CHANGE]
+
+
+def _misfits(settings: Settings, corpus: Corpus, checkpoint: Checkpoint) -> list[str]:
+    """Describe the changes with which the weights could not even start a new run."""
+    config = model_config(settings, corpus.vocab_size, corpus.seq_len)
+    misfits = changes_that_matter(shape_settings(checkpoint.provenance.config), shape_settings(config))
+    if checkpoint.provenance.tokenizer_fingerprint != corpus.tokenizer_fingerprint:
+        misfits.append(f"{_data_key(settings)} has another tokenizer")
+    return misfits
+
+
+def _changes_of_course(settings: Settings, checkpoint: Checkpoint) -> list[str]:
+    """Describe the changes in what decides which samples come next, and what was trained."""
+    saved = checkpoint.settings()
+    fixed = ["run.seed", "train.batch_rows", "train.freeze"]
+    if settings.memory.kind != "none":
+        fixed.append("optim.table")  # each has state of its own
+    if settings.run.init_from and Path(settings.run.init_from).resolve() != Path(saved["run.init_from"]).resolve():
+        fixed.append("run.init_from")
+    if settings.bank.path and settings.data.paths:
+        fixed.append("bank.questions")  # with the step, it gives the place in the text
+    changes = changes_that_matter({key: saved[key] for key in fixed}, settings.flat())
+    facts = open_facts(settings)
+    if checkpoint.provenance.facts_fingerprint != (facts.fingerprint if facts else ""):
+        changes.append(
+            f"bank.path={settings.bank.path} holds other facts than before (`mome bank add` changes a run's)"
+        )
+    return changes
+
+
+def _data_key(settings: Settings) -> str:
+    return "data.mix" if settings.data.mix else "data.path"
