@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -41,38 +42,44 @@ class Split:
     def __init__(self, files: ShardFiles, shard_rows: list[int], row_format: RowFormat, tokens: int) -> None:
         self.tokens = tokens
         self.shard_starts = np.cumsum([0, *shard_rows])
+        self._starts: list[int] = self.shard_starts.tolist()  # faster to search for a few rows
         self._files = files
-        self._format = row_format
+        self.format = row_format
 
     def __len__(self) -> int:
-        return int(self.shard_starts[-1])
+        return self._starts[-1]
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Return the rows at `indices` [n], as int32 [n, seq_len + 1] with -1 for padding."""
-        indices = np.asarray(indices, dtype=np.int64)
-        if indices.size and not 0 <= indices.min() <= indices.max() < len(self):
-            raise IndexError(f"rows {indices.min()} to {indices.max()} were asked of a split with {len(self)}")
+        stored = np.empty((len(indices), self.format.width), self.format.dtype)
+        self.fill(np.asarray(indices).tolist(), stored)
+        return as_ids(stored, self.format)
 
+    def fill(self, indices: list[int], stored: Iterable[np.ndarray]) -> None:
+        """Read the row at each index into an array [seq_len + 1] of the type that it is stored in."""
         # Group the rows by shard, so that each file is opened once.
-        stored = np.empty((len(indices), self._format.width), self._format.dtype)
-        shards = np.searchsorted(self.shard_starts, indices, side="right") - 1
-        numbers_in_shard = indices - self.shard_starts[shards]
         wanted: dict[int, list[tuple[int, np.ndarray]]] = {}
-        for shard, number, row in zip(shards.tolist(), numbers_in_shard.tolist(), stored, strict=True):
-            wanted.setdefault(shard, []).append((number, row))
+        for index, row in zip(indices, stored, strict=True):
+            if not 0 <= index < self._starts[-1]:
+                raise IndexError(f"row {index} was asked of a split with {len(self)}")
+            shard = bisect_right(self._starts, index) - 1
+            wanted.setdefault(shard, []).append((index - self._starts[shard], row))
         for shard, rows_of_shard in wanted.items():
             self._files.read(shard, rows_of_shard)
-
-        rows = stored.astype(np.int32)
-        # uint32's padding has already wrapped round to -1.
-        if self._format.dtype.itemsize == 2:
-            for padded in np.flatnonzero(rows[:, -1] == self._format.padding):
-                rows[padded, rows[padded] == self._format.padding] = -1
-        return rows
 
     def prefetch(self, shards: Iterable[int]) -> None:
         """Announce the shards that will be read next, in order."""
         self._files.prefetch(shards)
+
+
+def as_ids(stored: np.ndarray, row_format: RowFormat) -> np.ndarray:
+    """Return stored rows as int32, with -1 for padding."""
+    rows = stored.astype(np.int32)
+    # uint32's padding has already wrapped round to -1.
+    if row_format.dtype.itemsize == 2:
+        for padded in np.flatnonzero(rows[:, -1] == row_format.padding):
+            rows[padded, rows[padded] == row_format.padding] = -1
+    return rows
 
 
 class Dataset:

@@ -19,9 +19,22 @@ class _Fork(NamedTuple):
     numerator: int
     denominator: int
 
-    def left_of(self, samples: int) -> int:
-        """Return how many of the first `samples` go left: their share, rounded to the nearest."""
-        return (2 * samples * self.numerator + self.denominator) // (2 * self.denominator)
+    def divide(self, before: int, places: list[int]) -> tuple[int, list[int], list[int]]:
+        """Return how many of the `before` earlier samples went left, and which of the next go left and right.
+
+        At all times, the left side has had its share rounded to the nearest whole number.
+        """
+        one, share = 2 * self.denominator, 2 * self.numerator
+        went_left, owed = divmod(before * share + self.denominator, one)
+        left, right = [], []
+        for place in places:
+            owed += share
+            if owed >= one:
+                owed -= one
+                left.append(place)
+            else:
+                right.append(place)
+        return went_left, left, right
 
 
 class Interleave:
@@ -50,11 +63,7 @@ class Interleave:
             if isinstance(node, str):
                 dealt[node] = before, places
                 continue
-            left: list[int] = []
-            right: list[int] = []
-            left_before = node.left_of(before)
-            for count, place in enumerate(places, before + 1):
-                (left if node.left_of(count) > left_before + len(left) else right).append(place)
+            left_before, left, right = node.divide(before, places)
             unvisited += [(node.left, left_before, left), (node.right, before - left_before, right)]
         return dealt
 

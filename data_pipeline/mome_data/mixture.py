@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mome_data.dataset import Dataset
+from mome_data.dataset import Dataset, as_ids
 from mome_data.errors import DataError
 from mome_data.files import fingerprint
 from mome_data.interleave import Interleave, exact_shares
@@ -75,7 +75,7 @@ class MixedOrder:
 
     def __init__(self, corpus: Corpus, seed: int, places: Places) -> None:
         datasets = [source.dataset for source in sources_of(corpus)]
-        self._width, self._places = corpus.seq_len + 1, places
+        self._format, self._places = datasets[0].train.format, places
         self._interleave = Interleave(weights_of(corpus))
         self._splits = {dataset.fingerprint: dataset.train for dataset in datasets}
         self._orders = {name: SampleOrder(split, seed) for name, split in self._splits.items()}
@@ -84,17 +84,15 @@ class MixedOrder:
 
     def read(self, numbers: range) -> tuple[np.ndarray, np.ndarray]:
         """Return the sequences [n, seq_len + 1] of some samples, and their rows [n], counted through all sources."""
-        sequences, rows = np.empty((len(numbers), self._width), np.int32), np.empty(len(numbers), np.int64)
+        stored, rows = np.empty((len(numbers), self._format.width), self._format.dtype), [0] * len(numbers)
         start = numbers.start - self._places.sample
         for name, (before, places) in self._interleave.deal(start, start + len(numbers)).items():
-            if not places:
-                continue
             first = self._places.taken.get(name, 0) + before
-            indices = self._orders[name].rows(first, first + len(places))
-            if len(places) == len(numbers):  # this spares a copy
-                return self._splits[name].rows(indices), self._first_rows[name] + indices
-            sequences[places], rows[places] = self._splits[name].rows(indices), self._first_rows[name] + indices
-        return sequences, rows
+            indices = self._orders[name].rows(first, first + len(places)).tolist()
+            self._splits[name].fill(indices, [stored[place] for place in places])
+            for place, index in zip(places, indices, strict=True):
+                rows[place] = self._first_rows[name] + index
+        return as_ids(stored, self._format), np.array(rows, np.int64)
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -42,25 +42,27 @@ class SampleOrder:
         self._seed = seed
         self._windows = lru_cache(2)(self._plan_windows)
         self._band = _Band(0, np.empty(0, np.int64))
+        self._window = 0, 0  # the band's epoch, and its window in that
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """Return the row indices of samples start to stop - 1, as int64. The split is told which shards come next."""
-        pieces = [np.empty(0, np.int64)]
-        reached = self._announced
+        pieces = []
         while start < stop:
-            epoch, position = divmod(start, self._epoch_rows)
-            _, window_starts = self._windows(epoch)
-            window = int(np.searchsorted(window_starts, position, side="right")) - 1
             if not 0 <= start - self._band.first_sample < len(self._band.rows):
-                window_start = epoch * self._epoch_rows + int(window_starts[window])
-                first, rows = self._band_of_window(epoch, window, start - window_start)
-                self._band = _Band(window_start + first, rows)
+                self._move_to(start)
             pieces.append(self._band.rows[start - self._band.first_sample : stop - self._band.first_sample])
             start += len(pieces[-1])
-            reached = epoch, window
-        if reached and reached != self._announced:
-            self._announce(*reached)
-        return np.concatenate(pieces)
+        if pieces and self._window != self._announced:
+            self._announce(*self._window)
+        return np.concatenate(pieces) if pieces else np.empty(0, np.int64)
+
+    def _move_to(self, sample: int) -> None:
+        epoch, position = divmod(sample, self._epoch_rows)
+        _, window_starts = self._windows(epoch)
+        window = int(np.searchsorted(window_starts, position, side="right")) - 1
+        in_window = position - int(window_starts[window])
+        first, rows = self._band_of_window(epoch, window, in_window)
+        self._window, self._band = (epoch, window), _Band(sample - in_window + first, rows)
 
     def _announce(self, epoch: int, window: int) -> None:
         """Tell the split the shards of this window and of the next."""

@@ -6,7 +6,6 @@ their own: a row that matches is the row that was prepared.
 
 import os
 from collections.abc import Sequence
-from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -30,9 +29,8 @@ def checksum_rows(rows: bytes | memoryview, row_bytes: int, seed: int) -> bytes:
     return np.array(digests, CHECKSUM).tobytes()
 
 
-def read_checked(file: BinaryIO, first_byte: int, wanted: WantedRows, checksums: Sequence[bytes], seed: int) -> bool:
+def read_checked(descriptor: int, first_byte: int, wanted: WantedRows, checksums: Sequence[bytes], seed: int) -> bool:
     """Read rows from a file whose row 0 starts at `first_byte`. Return whether each matches its checksum."""
-    descriptor = file.fileno()
     for (number, row), checksum in zip(wanted, checksums, strict=True):
         if os.preadv(descriptor, [row.data], first_byte + number * row.nbytes) != row.nbytes:
             return False

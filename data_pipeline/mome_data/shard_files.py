@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 import xxhash
 
@@ -56,15 +56,12 @@ class LocalShards:
     def read(self, shard: int, wanted: WantedRows) -> None:
         name = self._shards[shard].name
         try:
-            with self._open(name) as file:
-                if shard not in self._checksums:
-                    self._remember(shard, self._stored_checksums(name))
-                if self._read_checked(file, shard, wanted):
+            descriptor = self._open(name)
+            try:
+                if self._read_from(descriptor, shard, wanted):
                     return
-                # The checksums may be missing or damaged themselves. That of the whole shard decides.
-                self._remember(shard, scan_shard(file, self._shards[shard]) or b"")
-                if self._read_checked(file, shard, wanted):
-                    return
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise damaged(self._folder / name, f"it can no longer be read ({error.strerror})") from error
         raise damaged(self._folder / name, _CHANGED_OR_REPLACED)
@@ -72,15 +69,25 @@ class LocalShards:
     def prefetch(self, shards: Iterable[int]) -> None:
         """Do nothing, since the shards are here already."""
 
-    def _read_checked(self, file: BinaryIO, shard: int, wanted: WantedRows) -> bool:
+    def _read_from(self, descriptor: int, shard: int, wanted: WantedRows) -> bool:
+        if shard not in self._checksums:
+            self._remember(shard, self._stored_checksums(self._shards[shard].name))
+        if self._read_checked(descriptor, shard, wanted):
+            return True
+        # The checksums may be missing or damaged themselves. That of the whole shard decides.
+        with os.fdopen(descriptor, "rb", buffering=0, closefd=False) as file:
+            self._remember(shard, scan_shard(file, self._shards[shard]) or b"")
+        return self._read_checked(descriptor, shard, wanted)
+
+    def _read_checked(self, descriptor: int, shard: int, wanted: WantedRows) -> bool:
         described = self._shards[shard]
         known = self._checksums[shard]
         size = CHECKSUM.itemsize
         checksums = [known[number * size : (number + 1) * size] for number, _ in wanted]
-        return read_checked(file, header_bytes(described.rows), wanted, checksums, seed_of(described.checksum))
+        return read_checked(descriptor, header_bytes(described.rows), wanted, checksums, seed_of(described.checksum))
 
     def _stored_checksums(self, name: str) -> bytes:
-        with suppress(OSError), self._open(name + CHECKSUMS_SUFFIX) as file:
+        with suppress(OSError), os.fdopen(self._open(name + CHECKSUMS_SUFFIX), "rb", buffering=0) as file:
             return file.read()
         return b""
 
@@ -89,11 +96,12 @@ class LocalShards:
         if len(self._checksums) > _SHARDS_REMEMBERED:
             del self._checksums[next(iter(self._checksums))]
 
-    def _open(self, name: str) -> BinaryIO:
+    def _open(self, name: str) -> int:
+        """Return a bare descriptor, since a mixture opens a file for nearly every row."""
         try:
-            return os.fdopen(os.open(name, os.O_RDONLY, dir_fd=self._descriptor), "rb", buffering=0)
+            return os.open(name, os.O_RDONLY, dir_fd=self._descriptor)
         except OSError:  # The folder has been removed, and a copy may stand in its place.
-            return (self._folder / name).open("rb", buffering=0)
+            return os.open(self._folder / name, os.O_RDONLY)
 
 
 class CachedShards:
@@ -143,7 +151,7 @@ class CachedShards:
         # No file stays open or mapped, which would keep the disk space of a shard that the cache has removed.
         with self._cache.open(item) as file:
             checksums = [os.pread(file.fileno(), size, end_of_rows + number * size) for number, _ in wanted]
-            return read_checked(file, 0, wanted, checksums, seed_of(item.key))
+            return read_checked(file.fileno(), 0, wanted, checksums, seed_of(item.key))
 
     def _item(self, entry: IndexEntry, identity: str) -> Item:
         stored = stored_file(entry)

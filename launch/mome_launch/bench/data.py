@@ -24,6 +24,7 @@ _BATCH_SEQUENCES = 256
 _CHARS_BETWEEN_NUMBERS = 160  # Less than the shortest repeat of validation text that `prepare` leaves out.
 _TIMED_BATCHES = 400
 _MOST_SHARDS = 100_000
+_MIXED_SETS = 100
 
 
 @dataclass
@@ -50,7 +51,9 @@ def measure(sources: list[str], text_bytes: int, workers: int, index_tokens: int
     baseline = _apart("Timing tiktoken", _encode_only, whole, trained, workers)
     ours = _apart("Timing prepare", _prepare, whole, scratch / "whole", trained, workers)
     small = _apart("Timing prepare on a tenth", _prepare, tenth, scratch / "tenth", trained, workers)
-    _apart("Writing the loader's index", _write_large_index, scratch / "whole", scratch / "large", index_tokens)
+    alone, mixed = [scratch / "large"], [scratch / f"part-{number}" for number in range(_MIXED_SETS)]
+    for folders in (alone, mixed):
+        _apart("Writing the loader's index", _write_large_sets, scratch / "whole", folders, index_tokens)
     return {
         "workers": workers,
         "tiktoken": baseline,
@@ -58,7 +61,8 @@ def measure(sources: list[str], text_bytes: int, workers: int, index_tokens: int
         "prepare_tenth": small,
         "speed_ratio": baseline["seconds"] / ours["seconds"],
         "cpu_ratio": baseline["cpu_seconds"] / ours["cpu_seconds"],
-        "loader": _apart("Timing the loader", _load, scratch / "large"),
+        "loader": _apart("Timing the loader", _load, alone),
+        "mixture_loader": _apart(f"Timing it on {_MIXED_SETS} data sets", _load, mixed),
     }
 
 
@@ -125,6 +129,11 @@ def _encode_only(source: Path, tokenizer: Path, workers: int) -> dict[str, float
     return clock.result(text_bytes)
 
 
+def _write_large_sets(prepared: Path, folders: list[Path], tokens: int) -> None:
+    for folder in folders:
+        _write_large_index(prepared, folder, -(-tokens // len(folders)))
+
+
 def _write_large_index(prepared: Path, out: Path, tokens: int) -> None:
     """Write a data set whose shards all link to the first of `prepared`, so that they take no disk and stay cached."""
     from mome_data.manifest import TOKENIZER_NAME, Manifest, SplitCounts, content_fingerprint
@@ -137,7 +146,7 @@ def _write_large_index(prepared: Path, out: Path, tokens: int) -> None:
         raise DataError(
             "The input is too small to fill a shard of that index. Raise --megabytes or lower --index-tokens."
         )
-    shards = [replace(first, name=f"shard.{number:05}.mds") for number in range(-(-tokens // shard_tokens))]
+    shards = [replace(first, name=f"{out.name}.{number:05}.mds") for number in range(-(-tokens // shard_tokens))]
     (out / "train").mkdir(parents=True)
     for shard in shards:
         for suffix in ("", CHECKSUMS_SUFFIX):
@@ -149,22 +158,24 @@ def _write_large_index(prepared: Path, out: Path, tokens: int) -> None:
     replace(manifest, fingerprint=identity, splits={"train": counts}).write(out)
 
 
-def _load(path: Path) -> dict[str, float]:
+def _load(folders: list[Path]) -> dict[str, float]:
     """Time the loader's start, from its imports to the first batch of a run that is half done, and then its reads."""
     start, reading, memory_before = _Clock(), _Clock(), _peak_megabytes()
     with start.running():
         from mome_data.dataset import Dataset
-        from mome_data.order import SampleOrder
+        from mome_data.mixture import MixedOrder, Mixture, Places
 
-        dataset = Dataset(path)
-        order, train = SampleOrder(dataset.train, seed=0), dataset.train
-        batches = (train.rows(order.rows(at, at + _BATCH_SEQUENCES)) for at in count(len(train) // 2, _BATCH_SEQUENCES))
+        mixture = Mixture({str(folder): (Dataset(folder), 1) for folder in folders})
+        splits = [source.dataset.train for source in mixture.sources]
+        order, half = MixedOrder(mixture, 0, Places()), sum(map(len, splits)) // 2
+        batches = (order.read(range(at, at + _BATCH_SEQUENCES))[0] for at in count(half, _BATCH_SEQUENCES))
         next(batches)
     with reading.running():
-        tokens = sum(len(batch) for batch in islice(batches, _TIMED_BATCHES)) * dataset.seq_len
+        tokens = sum(len(batch) for batch in islice(batches, _TIMED_BATCHES)) * mixture.seq_len
     return {
-        "index_tokens": train.tokens,
-        "shards": len(train.shard_starts) - 1,
+        "sets": len(splits),
+        "index_tokens": sum(split.tokens for split in splits),
+        "shards": sum(len(split.shard_starts) - 1 for split in splits),
         "start_seconds": start.seconds,
         "start_cpu_seconds": start.cpu_seconds,
         "added_megabytes": _peak_megabytes() - memory_before,

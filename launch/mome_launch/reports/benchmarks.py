@@ -103,9 +103,14 @@ def print_data(result: Result) -> None:
         f"and {result['cpu_ratio']:.0%} by CPU time."
     )
 
-    loader = result["loader"]
+    columns = ["", "MB", "MB/s", "seconds", "CPU s", "peak MB"]
+    loaders = [Sheet("", [], [], _loader_lines(result[name])) for name in ("loader", "mixture_loader")]
+    print_sheets([Sheet("", columns, rows, [ratio]), *loaders])
+
+
+def _loader_lines(loader: Result) -> list[str]:
     start = (
-        f"Loader, {loader['index_tokens']:,} tokens in {loader['shards']:,} shards: "
+        f"Loader, {loader['index_tokens']:,} tokens in {loader['shards']:,} shards of {loader['sets']} set(s): "
         f"a resume takes {loader['start_seconds']:.2f} s ({loader['start_cpu_seconds']:.2f} of CPU) "
         f"and {loader['added_megabytes']:.0f} MB."
     )
@@ -113,8 +118,7 @@ def print_data(result: Result) -> None:
         f"It then delivers {loader['tokens_per_s'] / 1e6:,.0f}M tokens/s "
         f"({loader['tokens_per_cpu_s'] / 1e6:,.0f}M by CPU time)."
     )
-    columns = ["", "MB", "MB/s", "seconds", "CPU s", "peak MB"]
-    print_sheets([Sheet("", columns, rows, [ratio]), Sheet("", [], [], [start, speed])])
+    return [start, speed]
 
 
 def print_kernels(result: Result) -> None:
