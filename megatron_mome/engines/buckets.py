@@ -118,7 +118,7 @@ def _order_of_dealing(buckets: Sequence[list[DenseWeight]], ranks: int) -> dict[
 
     Weights that overflow a slot go first, from the largest down. The others go bucket by bucket, to even out each.
     """
-    turns = {}
+    turns: dict[DenseWeight, tuple[int, int]] = {}
     for index, weights in enumerate(buckets):
         slot = sum(weight.size for weight in weights) / ranks
         turns |= {weight: (-1 if weight.size > slot else index, -weight.size) for weight in weights}

@@ -10,11 +10,11 @@ from megatron_mome.settings.schema import Settings
 from mome_data.named_corpora import PAPER_SEQ_LEN, PAPER_VOCAB_SIZE
 
 if TYPE_CHECKING:
-    from mome_data.dataset import Dataset
     from mome_data.manifest import Manifest
+    from mome_data.mixture import Corpus
 
 
-def planned_config(settings: Settings, data: "Dataset | Manifest | None") -> ModelConfig:
+def planned_config(settings: Settings, data: "Corpus | Manifest | None") -> ModelConfig:
     """Return the model for this data or, without any, for data like the paper's.
 
     Rates scale with the data's sequences, so only now can those be refused that tables in host memory cannot take.

@@ -18,6 +18,7 @@ from mome_launch.recipes.files import load_recipe
 
 if TYPE_CHECKING:
     from mome_data.dataset import Dataset
+    from mome_data.mixture import Corpus
 
 ROUTED_RECIPE = "d12_mome_c1_m6"
 DEFAULT_RECIPES = ("d12_base", ROUTED_RECIPE)
@@ -45,7 +46,7 @@ def profile(recipe: str, overrides: Overrides = None, *, steps: int = 5, out: Pa
 
 def check_profile(
     recipe: str, overrides: Overrides, *, out: Path | None, ranks: int | None = None
-) -> tuple[Settings, "Dataset"]:
+) -> tuple[Settings, "Corpus"]:
     """Refuse a profile that cannot run on `ranks`, or else on this job's ranks. Return its settings and data."""
     settings = _settings(recipe, overrides)
     from mome_checkpoints.store.run_folder import RunFolder

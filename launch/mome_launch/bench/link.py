@@ -12,6 +12,7 @@ from megatron_mome.planning.plan import make_estimator
 from megatron_mome.planning.shape import table_parameters
 from megatron_mome.settings.schema import Settings
 from mome_data.dataset import Dataset
+from mome_data.mixture import heaviest_set
 from mome_launch.bench.namespace import Loopback
 from mome_launch.bench.timing import results_on
 from mome_launch.cluster.failure import waking_peers_on_error
@@ -96,7 +97,7 @@ def _plan_steps(session: Session, rows: list[dict[str, Any]]) -> dict[str, Any]:
     hardware: dict[str, Any] = {"gpus": session.world.size, "gpus_per_node": 1, "link_use": 1, "mfu": 1}
 
     def planned(**rates: Any) -> dict[str, float]:
-        estimate = make_estimator(session.settings, session.dataset, cluster_of(**hardware | rates))
+        estimate = make_estimator(session.settings, heaviest_set(session.dataset), cluster_of(**hardware | rates))
         return estimate(session.settings)["step_seconds"]
 
     unthrottled, *throttled = rows

@@ -19,7 +19,7 @@ from megatron_mome.parallel.world import World
 from megatron_mome.settings.schema import Settings
 from megatron_mome.training.build import with_steps
 from megatron_mome.training.loop import StepResult
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.bench.stopwatch import Stopwatch
 from mome_launch.cluster.failure import waking_peers_on_error
 from mome_launch.cluster.fit import require_room_to_train
@@ -31,7 +31,7 @@ from mome_launch.run.training import join
 _WARM_UP = 3
 
 
-def profile_job(settings: Settings, dataset: Dataset, steps: int, out: Path | None) -> dict[str, Any] | None:
+def profile_job(settings: Settings, dataset: Corpus, steps: int, out: Path | None) -> dict[str, Any] | None:
     """Join the job's ranks and profile them. Every rank must call it, and all but rank 0 get None."""
     world, backend = join(settings)
     with waking_peers_on_error(world):
@@ -51,7 +51,7 @@ def _make_trace_folder(out: Path | None, run: Path) -> Path:
 
 
 def profile_run(
-    settings: Settings, dataset: Dataset, steps: int, traces: Path, world: World, backend: Backend
+    settings: Settings, dataset: Corpus, steps: int, traces: Path, world: World, backend: Backend
 ) -> dict[str, Any]:
     """Time whole steps, then steps by part, and write a trace of one more. Every rank must call it."""
     require_room_to_train(settings, dataset, world.size, backend)
@@ -77,7 +77,7 @@ def profile_run(
 
 
 def _warmed_up(
-    settings: Settings, dataset: Dataset, steps: int, world: World, backend: Backend
+    settings: Settings, dataset: Corpus, steps: int, world: World, backend: Backend
 ) -> tuple[Session, Iterator[StepResult]]:
     gc.collect()  # frees the session before this one
     reset_peak_memory(backend.device)

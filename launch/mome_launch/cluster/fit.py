@@ -23,7 +23,7 @@ from megatron_mome.planning.stage import FP32, StageShape
 from megatron_mome.settings.architecture import describe
 from megatron_mome.settings.fields import SettingsError, part_key
 from megatron_mome.settings.schema import Settings
-from mome_data.dataset import Dataset
+from mome_data.mixture import Corpus
 from mome_launch.cluster.memory_limits import Limit, free_memory, process_limits, shared_limit
 from mome_launch.reports.plan import show_bytes
 
@@ -42,7 +42,7 @@ Bytes = Mapping[str, float]  # by kind
 
 
 def require_room_to_train(
-    settings: Settings, dataset: Dataset, ranks: int, backend: Backend, backward: bool = True
+    settings: Settings, dataset: Corpus, ranks: int, backend: Backend, backward: bool = True
 ) -> None:
     """Refuse a run whose state and activations cannot fit. Without `backward` passes, no activations are kept."""
     config = planned_config(settings, dataset)

@@ -108,7 +108,7 @@ class Session:
         sources, byte_lengths = self.validated_sources, self._tokenizer.byte_lengths()
         most_sequences = math.ceil(self.settings.eval.tokens / self.dataset.seq_len / len(sources))
         parts = [evenly_spaced(source.dataset.val, most_sequences) for source in sources if source.dataset.val]
-        scores = []
+        scores: list[BitsPerByte] = []
         for samples, count in parts:
             if scores:
                 between_batches()
