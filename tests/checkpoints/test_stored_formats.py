@@ -62,6 +62,14 @@ def test_a_run_whose_engram_rows_lag_and_its_export_give_the_same_numbers(tmp_pa
     assert (summary["loss"], summary["val_bpb"]) == pytest.approx((5.583745, 5.860910), rel=1e-5)
 
 
+def test_a_cooldown_on_a_changed_mixture_resumes_to_the_same_end(tmp_path, monkeypatch):
+    """Checkpoint 5. Its trunk is gone, and had other weights and a falling rate."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored") / "v5")
+    settings = load_recipe("recipe.toml", {})
+    summary = run.train(settings, *preflight(settings, 1), io.StringIO())[1]
+    assert (summary["step"], summary["loss"], summary["val_bpb"]) == pytest.approx((12, 5.450745, 6.531749), rel=1e-5)
+
+
 def test_version_1_of_a_sharded_embeddings_state_gives_the_same_rows():
     """Row 0 has missed two updates, row 1 is current, and row 2 was never read."""
     table = ShardedEmbedding(40, 2)
