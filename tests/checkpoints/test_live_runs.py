@@ -69,7 +69,7 @@ def test_each_finished_model_outlasts_the_extensions_of_its_run(data, tmp_path):
     train(data, tmp_path, train__tokens=5 * step_tokens, **SMALL)
     train(data, tmp_path, train__steps=100, run__stop_after=7, **SMALL)
     train(data, tmp_path, train__steps=100, run__stop_after=9, **SMALL)
-    assert RunFolder(tmp_path).steps() == [2, 5, 9]
+    assert RunFolder(tmp_path).steps() == [1, 2, 3, 5, 9]  # their rates started to fall after steps 1 and 3
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

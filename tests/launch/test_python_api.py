@@ -25,6 +25,7 @@ from runs import assert_same_bits, losses, metrics, stored_tensors, values_for
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLUGIN = EXAMPLES / "softmax_trigram.py"
 SHORT = {"train.steps": 7, "checkpoint.every": 2, "checkpoint.keep": 1, "eval.every": 3, "model.layers": 2}
+SHORT["optim.warmdown"] = 0  # or the checkpoint where the rates start to fall would stay too
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 

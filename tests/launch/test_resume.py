@@ -107,9 +107,10 @@ def test_records_hold_validation_and_memory_use(unbroken):
 
 
 @pytest.mark.parametrize(
-    ("keep", "keep_every", "kept"), [(1, 0, [7]), (2, 3, [3, 6, 7]), (0, 0, [1, 2, 3, 4, 5, 6, 7])]
+    ("keep", "keep_every", "kept"), [(1, 0, [4, 7]), (2, 3, [3, 4, 6, 7]), (0, 0, [1, 2, 3, 4, 5, 6, 7])]
 )
 def test_retention(data, tmp_path, keep, keep_every, kept):
+    """The rates start to fall after step 4."""
     train(data, tmp_path, train__steps=7, checkpoint__every=1, checkpoint__keep=keep, checkpoint__keep_every=keep_every)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{step}" for step in kept]
 
@@ -118,7 +119,7 @@ def test_pruning_spares_a_checkpoint_that_other_ranks_are_writing(copy):
     folder = RunFolder(copy)
     folder.partial(12).mkdir()
     folder.prune(CheckpointSettings(keep=1))
-    assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["step-12.partial", "step-9"]
+    assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["step-12.partial", "step-5", "step-9"]
 
 
 def test_a_run_may_lie_in_a_folder_named_checkpoints(unbroken, tmp_path):
