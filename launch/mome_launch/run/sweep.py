@@ -14,7 +14,7 @@ from mome_launch.recipes.files import load_recipe, one_recipe, settings_from
 
 if TYPE_CHECKING:
     from mome_checkpoints.store.run_folder import RunFolder
-    from mome_data.dataset import Dataset
+    from mome_data.mixture import Corpus
     from mome_launch.run.preflight import Start
 
 
@@ -47,14 +47,17 @@ def runs_of(arguments: Sequence[str], sweeps: Sequence[str]) -> list[Run]:
     return runs
 
 
-def check_start(run: Run, ranks: int) -> tuple["RunFolder", "Dataset", "Start"]:
-    """Refuse a run that could not start on this many ranks, and return its folder, its data and its start."""
+def check_start(run: Run, ranks: int) -> tuple["RunFolder", "Corpus", "Start"]:
+    """Refuse a run that could not start on this many ranks, and return its folder, its data and its start.
+
+    A branch links its checkpoint now, since the trunk may prune it while the run waits for its turn.
+    """
     from mome_launch.run.preflight import find_start, preflight, refuse_stale_results
 
     folder, dataset = preflight(run.settings, ranks)
     start = find_start(run.settings, folder, dataset)
     refuse_stale_results(run.settings, start, dataset)
-    return folder, dataset, start
+    return folder, dataset, start.linked(folder)
 
 
 def _parse(sweep: str) -> tuple[str, list[str]]:

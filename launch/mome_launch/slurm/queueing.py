@@ -67,10 +67,7 @@ def queue_prepare(request: Request, arguments: Sequence[str], parts: int, dry_ru
 
 
 def _checked_model(run: Run, request: Request, ranks: int, dry_run: bool) -> ModelConfig:
-    """Refuse a run that could not start, and return its model, as far as its data is known yet.
-
-    A branch links its checkpoint now, since the trunk may prune it while the job waits.
-    """
+    """Refuse a run that could not start, and return its model, as far as its data is known yet."""
     from mome_checkpoints.store.run_folder import RunFolder
     from mome_checkpoints.store.trunk import link_trunk, open_trunk
     from mome_data.manifest import MANIFEST_NAME, Manifest
@@ -79,7 +76,7 @@ def _checked_model(run: Run, request: Request, ranks: int, dry_run: bool) -> Mod
     # The job that this one waits for may still be making its data.
     if dry_run or (request.after and settings.data.paths):
         if settings.run.branch_from and not dry_run and not (folder := RunFolder(run.folder)).steps():
-            link_trunk(folder, open_trunk(folder, settings.run.branch_from))
+            link_trunk(folder, open_trunk(folder, settings.run.branch_from))  # before the trunk can prune it
         data = Path(next(iter(settings.data.paths), "")).expanduser()
         return planned_config(settings, Manifest.read(data) if (data / MANIFEST_NAME).is_file() else None)
     _, dataset, _ = check_start(run, ranks)
