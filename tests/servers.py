@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -84,6 +84,46 @@ class MlflowServer:
     def _answers(self):
         assert self._process.poll() is None, "MLflow's server did not start; .ci/trackers installs what it needs"
         return _is_listening(self._port)
+
+
+class WandbServer(ThreadingHTTPServer):
+    """Stands in for W&B's server, which is not open source. It has any run up to `last_step`, and keeps `requests`."""
+
+    def __init__(self, last_step):
+        super().__init__(("127.0.0.1", 0), _WandbHandler)
+        self.url, self.last_step, self.requests = f"http://127.0.0.1:{self.server_port}", last_step, []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        super().__exit__(*error)
+
+
+class _WandbHandler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        run = {
+            "name": request.get("variables", {}).get("name"),
+            "project": {"name": "project", "entity": {"name": "team"}},
+            "summaryMetrics": json.dumps({"_step": self.server.last_step}),
+            "historyLineCount": self.server.last_step,
+            "eventsLineCount": 0,
+            "logLineCount": 0,
+            "historyTail": "[]",
+            "eventsTail": "[]",
+            "config": "{}",
+            "wandbConfig": '{"t": {}}',
+        }
+        # One answer serves every query, since the client takes only the fields that it asked for.
+        data = {"viewer": {"entity": "team"}, "model": {"bucket": run}, "upsertBucket": {"bucket": run}}
+        data["createRunFiles"] = {"uploadHeaders": [], "files": []}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": data}).encode())
+
+    def log_message(self, *arguments):
+        pass
 
 
 def _is_listening(port):

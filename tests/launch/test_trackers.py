@@ -19,7 +19,7 @@ from mome_launch.trackers import supervisor
 from mome_launch.trackers.sender import Records, without_secrets
 from processes import steps_recorded, wait_until
 from runs import ENV, arguments_for, metrics, mome, train, values_for
-from servers import MlflowServer
+from servers import MlflowServer, WandbServer
 
 needs_clients = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("wandb", "mlflow", "flask_cors"))) and not os.environ.get("CI"),
@@ -229,6 +229,22 @@ def test_servers_that_never_answer_hold_nothing_up_and_a_later_job_catches_up(da
         assert mlflow_history(server, key) == recorded(folder, key)
     assert mlflow_history(server, "val_bpb.s3_..web.a_b") == [(20, 1.5)]
     assert math.isnan(float(mlflow_history(server, "val_bpb.diverged")[0][1]))
+
+
+@needs_clients
+@pytest.mark.slow
+def test_online_wandb_gets_the_steps_beyond_the_servers_last(data, tmp_path):
+    printed = io.StringIO()
+    with WandbServer(last_step=12) as server:
+        os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=server.url, SLURM_JOB_NAME="hunter2")
+        train(data, tmp_path, printed, run__trackers="wandb", **PATIENT)
+    histories = [request.get("files", {}).get("wandb-history.jsonl") for request in server.requests]
+    rows = [json.loads(line) for history in histories if history for line in history["content"]]
+    assert [(row["_step"], row["loss"]) for row in rows] == recorded(tmp_path, "loss")[12:], printed.getvalue()
+    assert "may lack" not in printed.getvalue()
+    assert "ignoring" not in (tmp_path / "trackers/wandb/wandb/debug-internal.log").read_text()
+    assert "trackers.sender" not in str(server.requests)
+    assert_no_secret(tmp_path, printed.getvalue() + str(server.requests))
 
 
 @needs_clients

@@ -17,6 +17,7 @@ _NOTHING_ELSE: dict[str, Any] = {
     "disable_job_creation": True,
     "host": "",
     "label_disable": True,
+    "program": "mome",
     "sagemaker_disable": True,
     "save_code": False,
     "x_disable_machine_info": True,
@@ -46,7 +47,8 @@ class WandbRun:
             self._last_step = last_offline_step(identity.folder, identity.id)
             self.place = f"{identity.folder / 'wandb'}, offline"
         else:
-            self._last_step = self._run.step - 1  # a resumed run is at the step after the server's last
+            # A resumed run has the server's summary. If that lags, W&B drops the steps that it already has.
+            self._last_step = self._run.summary.get("_step", -1)
             self.place = self._run.url or identity.id
 
     def send(self, steps: Sequence[Step]) -> None:
