@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from megatron_mome.model.ops import LinearLayer, Ops, feed_forward, project_join
 from megatron_mome.model.read import best_indices
 from megatron_mome.optim.adamw import table_update
 from megatron_mome.optim.sparse import adamw_rows, gather_current, rowwise_rows
+from megatron_mome.packed_attention import attend_packed, plan_packed
 from megatron_mome.settings.architecture import model_config
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
@@ -111,6 +113,8 @@ def triton_kernels(device: torch.device) -> Kernels:
         Ops(
             project=project_joined,
             split_heads=rotary.split_heads,
+            plan_attention=partial(plan_packed, flash=True),
+            attend=attend_packed,
             feed_forward=fastest_feed_forward,
             read=mome_kernels.memory_read,
             read_rows=whole_rows.read_rows,
@@ -131,7 +135,7 @@ def triton_kernels(device: torch.device) -> Kernels:
 def torch_kernels() -> Kernels:
     return Kernels(
         "torch",
-        Ops(project=project_joined),
+        Ops(project=project_joined, plan_attention=plan_packed, attend=attend_packed),
         cross_entropy=capped_cross_entropy,
         pick_slots=_pick_slots,
         table_update=table_update,

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import json
 import os
 import pydoc_data.topics
 import random
@@ -124,6 +125,33 @@ def data(make_data):
     (folder.parent / "facts.csv").write_text("\n".join(",".join(fact) for fact in facts))
     build_bank(BankInputs([folder.parent / "facts.csv"], tokenizer=folder, held_out=0), folder.parent / "bank")
     return folder
+
+
+@pytest.fixture(scope="session")
+def make_documents(data):
+    """Prepare documents that are up to 1.5 sequences long. They lie beside `data`, and have its tokenizer."""
+
+    def make(seq_len, characters=2000):
+        folder = data.parent / f"documents{seq_len}"
+        folder.mkdir()
+        text, draw = "\n\n".join(dict.fromkeys(pydoc_data.topics.topics.values())), random.Random(0)
+        for name, part in {"train": text[:characters], "val": text[-600:]}.items():
+            lines = []
+            while part:
+                length = draw.randint(1, 3 * seq_len)
+                lines.append(json.dumps({"text": part[:length]}))
+                part = part[length:]
+            (folder / f"{name}.jsonl").write_text("\n".join(lines))
+        out = data.parent / f"packed{seq_len}"
+        prepare([folder / "train.jsonl"], out, val=[folder / "val.jsonl"], tokenizer=data, seq_len=seq_len)
+        return out
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def documents(make_documents):
+    return make_documents(seq_len=23)
 
 
 @pytest.fixture(scope="session")

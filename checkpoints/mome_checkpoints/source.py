@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_mome.model.config import ModelConfig
 from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.formats.conventions import with_longer_limits
 from mome_checkpoints.store.manifest import TOKENIZER, Checkpoint
 from mome_data.tokenizer import Tokenizer
 
@@ -33,6 +34,10 @@ class ModelSource(ABC):
     @abstractmethod
     def fill(self, shards: Mapping[str, "Shard"]) -> None:
         """Copy in the rows that the shards stand for, and touch no others."""
+
+    def conventions_for(self, config: ModelConfig) -> dict[str, Any]:
+        """Return the conventions of a model with this config that is trained from these weights."""
+        return with_longer_limits(self.conventions, self.config.longest_input, config.longest_input)
 
     def release(self) -> None:  # noqa: B027
         """Say that nothing more will be read, so that a run may remove the checkpoint."""

@@ -94,10 +94,10 @@ def _effect(probe: Probe, edit: Edit, mention: Mention, sites: Sites, top: int) 
 def _outputs(probe: Probe, edit: Edit, batch: Branches, sites: Sites, marked: Tensor | None) -> tuple[Output, Output]:
     """Return the model's output without and with the edit."""
     with intervening(probe.model, edit, sites, marked):
-        edited = probe.model(batch.tokens)
+        edited = probe.run(batch)
     if not edited.hidden.isfinite().all():
         raise DivergedError("The model's output is not finite, so its run diverged. Use an earlier checkpoint.")
-    return probe.model(batch.tokens), edited
+    return probe.run(batch), edited
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from megatron_mome.evaluation.text import TextRows
 from megatron_mome.model.branches import Branches
 from megatron_mome.model.layer import named_weights, stored_name
 from megatron_mome.model.loss import UNSCORED
+from megatron_mome.model.output import Output
 from megatron_mome.model.rows import token_rows
 from megatron_mome.model.transformer import Transformer, unallocated
 from megatron_mome.parallel.world import World
@@ -32,8 +33,9 @@ class Probe:
     def __init__(self, model: nn.Module, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer = _own_model(model), tokenizer
         self.config, self.device = self.model.config, self.model.device
-        self.longest = max(self.config.context, self.config.max_positions)
-        self._batch_tokens = ModelScorer(self.model, World()).batch_tokens
+        self.longest = self.config.longest_input
+        scorer = ModelScorer(self.model, World(), tokenizer.bos_id)
+        self._batch_tokens, self._boundaries = scorer.batch_tokens, scorer.boundaries
 
     def mentions(self, word: str, sentences: Sequence[str]) -> list[Mention]:
         """Find the word in each sentence. A sentence that is too long for the model is refused."""
@@ -73,17 +75,21 @@ class Probe:
             yield self._stack([self._sequence(tokens) for tokens in some])
             count = max(1, self._batch_tokens // max(map(len, some)))
 
+    def run(self, batch: Branches) -> Output:
+        """Run a batch, with its documents kept apart if the model was trained so."""
+        return self.model(batch.tokens, self._boundaries(batch.tokens))
+
     @torch.no_grad()
     def record(self, batch: Branches) -> Routes:
         """Return the routes of a batch's tokens, flattened."""
         with recording(self.model) as passes:
-            self.model(batch.tokens)
+            self.run(batch)
         return passes[0]
 
     def table_rows(self, tokens: Tensor) -> Tensor:
         """Return the table's row that each of `tokens` [..., seq] reads."""
         sequences = tokens.to(self.device).view(-1, tokens.shape[-1])
-        return token_rows(sequences, self.config, None, self.model.constants).view(tokens.shape)
+        return token_rows(sequences, self.config, self._boundaries(sequences), self.model.constants).view(tokens.shape)
 
     def spell(self, tokens: Iterable[int]) -> list[str]:
         return [self.tokenizer.decode([token]) or "<special>" for token in tokens]

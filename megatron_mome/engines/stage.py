@@ -30,7 +30,7 @@ class MicroBatch(NamedTuple):
 
     inputs: Tensor  # [sequences, seq]
     targets: Tensor  # [sequences * seq], negative where unscored
-    boundaries: Boundaries | None  # None if each sequence is one document
+    boundaries: Boundaries
     lookups: dict[int, Lookup]  # the table rows, by layer
     model_arguments: Mapping[str, Any]  # further keywords for the model, from the trainer's hook
     # These two count the whole step, over all ranks.

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from megatron_mome.model.boundaries import Boundaries
 from megatron_mome.model.branches import Branches
 from megatron_mome.model.loss import judge
 from megatron_mome.model.transformer import Transformer
@@ -63,15 +64,23 @@ class Scorer:
 
 
 class ModelScorer(Scorer):
-    """Runs one of our models, of which each rank holds the whole."""
+    """Runs one of our models, of which each rank holds the whole.
 
-    def __init__(self, model: Transformer, world: World) -> None:
+    Given `start_id`, a model that was trained with packed documents kept apart is scored that way too.
+    """
+
+    def __init__(self, model: Transformer, world: World, start_id: int | None = None) -> None:
         super().__init__(world, model.device)
         self.model = model
+        self._document_start = start_id if model.config.document_mask else None
+
+    def boundaries(self, tokens: Tensor) -> Boundaries:
+        """Describe packed text [sequences, seq] as the model's training would."""
+        return Boundaries.of_packed(tokens, self._document_start)
 
     def _judge(self, sequences: Branches) -> Tensor:
         # Without branches, attention needs no mask and skips the future.
-        boundaries = sequences.boundaries() if _has_branches(sequences) else None
+        boundaries = sequences.boundaries() if _has_branches(sequences) else self.boundaries(sequences.tokens)
         output = self.model(sequences.tokens, boundaries).flat()
         return judge(lambda places: output.at(places).logits, sequences.targets.flatten())
 

@@ -49,14 +49,22 @@ def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPla
     """
     if plan.band is None and plan.boundaries is None:
         return _attention(q, k, v, plan.mask)
-    if q.is_cuda and k.shape[1] < q.shape[1]:
+    if q.is_cuda:
         # Given a mask and grouped heads, PyTorch may fall back to a kernel that keeps every score.
-        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+        k, v = with_all_heads(k, v, q.shape[1])
     if plan.band is not None:
         assert plan.window is not None
         return _within_window(q, k, v, plan.band, plan.window)
     assert plan.boundaries is not None
     return _within_boundaries(q, k, v, plan.boundaries, plan.window)
+
+
+def with_all_heads(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Repeat grouped keys and values [batch, kv_heads, keys, head_dim], so that each query head has its own."""
+    repeats = heads // k.shape[1]
+    if repeats == 1:
+        return k, v
+    return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -33,15 +33,42 @@ class Boundaries:
         """Describe tokens [batch, seq] that are in order, with no cache."""
         return cls(tokens.shape[-1], tokens.shape[-1], tokens.device, documents)
 
+    @classmethod
+    def of_packed(cls, tokens: Tensor, start_id: int | None) -> "Boundaries":
+        """Describe tokens [batch, seq] in which each `start_id` begins a document, as does the start of a sequence.
+
+        With None, each sequence is one document.
+        """
+        if start_id is None:
+            return cls.of(tokens)
+        return cls.of(tokens, (tokens == start_id).cumsum(-1, dtype=torch.int32))
+
     @property
     def is_plain(self) -> bool:
         """Whether each query sees all the keys before it."""
         return self.documents is None and self.positions is None
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether documents lie end to end in each sequence, with no cache and nothing else to hide."""
+        in_order = self.positions is None and self.branches is None and self.queries == self.keys
+        return self.documents is not None and in_order
+
     def key_positions(self) -> Tensor:
         if self.positions is None:
             return torch.arange(self.keys, device=self.device, dtype=torch.int32)[None]
         return self.positions
+
+    def query_positions(self) -> Tensor:
+        """Return the positions [batch or 1, queries] that the model is given. Each document counts its own from 0.
+
+        Rotary attention needs only distances, but its table is rounded, and a backbone may embed positions too.
+        """
+        positions = self.key_positions()
+        if self.documents is not None and self.positions is None:
+            begins = self.documents != self.documents.roll(1, dims=1)
+            positions = positions - (positions * begins).cummax(1).values
+        return self.of_queries(positions)
 
     def of_queries(self, of_keys: Tensor) -> Tensor:
         """Take the queries' columns from a tensor [batch, keys]."""

@@ -30,9 +30,10 @@ class ModelConfig:
     tied: bool = False
     norm_eps: float = 0.0  # 0: the backbone's
     windows: str = "L"  # a repeating pattern of layers that see all of the context (L) or half (S)
-    max_positions: int = 0  # that an export declares; 0: the context
+    max_positions: int = 0  # that an export declares, if they are more than the context
     rope_base: float = 10_000.0
     rope_scaling: tuple[float, ...] = ()  # Llama 3's factor, low and high frequency factors, and original context
+    document_mask: bool = False  # whether it was trained with packed documents kept apart, and so is scored that way
 
     backbone: Backbone = field(default_factory=Nanochat)
     memory: Memory | None = None
@@ -86,7 +87,7 @@ class ModelConfig:
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,
             "rms_norm_eps": self.norm_eps,
-            "max_position_embeddings": self.max_positions or self.context,
+            "max_position_embeddings": self.longest_input,
             "tie_word_embeddings": self.tied,
             "final_logit_softcapping": self.backbone.logit_cap or None,
         }
@@ -98,6 +99,11 @@ class ModelConfig:
             return [self.backbone]
         routers = [self.router] if self.slots else []
         return [self.backbone, self.memory, *routers, self.indexer]
+
+    @property
+    def longest_input(self) -> int:
+        """The tokens that the model is declared to read at once."""
+        return max(self.max_positions, self.context)
 
     @property
     def padded_vocab(self) -> int:

@@ -173,7 +173,7 @@ class Transformer(Layer):
         if use is None and self.bank is not None:
             use = BankUse(self.bank)
         if positions is None:
-            positions = boundaries.of_queries(boundaries.key_positions())
+            positions = boundaries.query_positions()
 
         # The state x is [batch, seq, width], and so is the normed embedding if blocks read it.
         x, embedded = self._embed(tokens, positions) if received is None else received

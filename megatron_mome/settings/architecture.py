@@ -14,6 +14,8 @@ from megatron_mome.settings.schema import MemorySettings, Settings
 
 Kind = TypeVar("Kind", bound=Part)
 _MOST_TABLE_ROWS = 2**32  # Rows are sorted and sent to their owners as 32 bits.
+# These change what a model computes, but none of its weights, so a new run from those weights may set others.
+ROTARY_SETTINGS = ("model.rope_base", "model.rope_scaling")
 
 # Each of these maps the key of a setting to its field in ModelConfig.
 _SIZES = {
@@ -54,6 +56,7 @@ def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConf
         context=seq_len,
         backbone=_part(Backbone, model.backbone, values),
         rope_scaling=model.rope_scaling,
+        document_mask=settings.train.document_mask,
         **shape,
     )
     _check_table_rows(config)
@@ -64,6 +67,7 @@ def shape_settings(config: ModelConfig) -> dict[str, Any]:
     """Return the settings that decide what a model's weights are and mean, with nothing left to be worked out."""
     values = {key: getattr(config, field) for key, field in _SIZES.items()} | {
         "model.vocab_size": config.vocab_size,
+        "model.max_positions": config.longest_input if config.max_positions else 0,
         "model.rope_scaling": list(config.rope_scaling),
         "memory.kind": NO_MEMORY,
         "moe.experts": 0,
@@ -80,6 +84,11 @@ def shape_settings(config: ModelConfig) -> dict[str, Any]:
         values |= {key: getattr(config, field) for key, field in _BANK.items()}
         values["bank.layers"] = list(config.bank_layers)
     return values
+
+
+def shape_of_weights(config: ModelConfig) -> dict[str, Any]:
+    """Return the `shape_settings` that a new run from this model's weights must keep."""
+    return {key: value for key, value in shape_settings(config).items() if key not in ROTARY_SETTINGS}
 
 
 def describe(config: ModelConfig) -> str:

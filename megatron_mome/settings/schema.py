@@ -41,7 +41,7 @@ class ModelSettings:
     vocab_size: int = setting(0, "Tokens that the model can predict; 0 follows the data")
     norm_eps: float = setting(0.0, "RMSNorm's epsilon; 0 is the backbone's")
     windows: str = setting("L", "nanochat's repeating pattern of layers that see the whole context (L) or half (S)")
-    max_positions: int = setting(0, "The longest input that an export declares; 0 is the data's sequence length")
+    max_positions: int = setting(0, "The longest input that an export declares, if above the data's sequence length")
     rope_base: float = setting(10_000.0, "Base of the rotary frequencies", least=1)
     rope_scaling: tuple[float, ...] = setting(
         (), "Llama 3's factor, low and high frequency factors and first context, such as [8, 1, 4, 8192]"
@@ -84,6 +84,7 @@ class TrainSettings:
     cooldown: int = setting(0, "In place of steps: from run.branch_from on, let the rates fall to 0 over this many")
     batch_rows: int = setting(256, "Sequences of a step, over all ranks", least=1)
     micro_rows: int = setting(32, "Most sequences that a rank computes at once; lower it to save memory", least=1)
+    document_mask: bool = setting(False, "No token sees another document that is packed into its sequence")
     dtype: Literal["auto", "bf16", "fp32"] = setting("auto", "Compute type; auto is bf16 on a GPU, fp32 on a CPU")
     compile: Literal["auto", "true", "false"] = setting(
         "auto", "Use torch.compile; auto does in bf16 on a GPU, below ZeRO 3"

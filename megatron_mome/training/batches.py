@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.backend import Backend
+from megatron_mome.model.boundaries import Boundaries
 from megatron_mome.model.branches import Branches
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.loss import UNSCORED
@@ -50,6 +51,7 @@ class Batcher:
     layout: Layout
     backend: Backend
     constants: Constants  # the indexer's, on the host
+    document_start: int | None = None  # the token that begins a document, if documents are kept apart
 
     def samples(self, batch: int) -> range:
         """Return the sample numbers that this rank takes from a batch. Both are counted from 0.
@@ -81,6 +83,15 @@ class Batcher:
         batch = self._plan_and_upload(micro_batches.tokens.numpy(), micro_batches.targets.numpy(), micro_batches)
         return replace(batch, branches=micro_batches.to(self.backend.device))
 
+    def boundaries(self, inputs: Tensor, branches: Branches | None, index: int) -> Boundaries:
+        """Return what the tokens of micro-batch `index` may see.
+
+        The plan of table rows and the model both ask here, one on the host and the other on the device.
+        """
+        if branches is not None:
+            return branches.at(index).boundaries()
+        return Boundaries.of_packed(inputs[index], self.document_start)
+
     def _prepare_annotated(self, sequences: AnnotatedSequences) -> Batch:
         inputs = self._cut(sequences.inputs, filler=0)
         targets = self._cut(sequences.targets, filler=UNSCORED)
@@ -100,6 +111,9 @@ class Batcher:
 
     def _plan_and_upload(self, inputs: np.ndarray, targets: np.ndarray, branches: Branches | None = None) -> Batch:
         """Make a batch of inputs and targets that are [micro-batches, sequences, seq]."""
+        if self.document_start == 0:
+            # Padding is id 0 too. Each such token would be a document, and attention has a cost for every one.
+            inputs = np.where(_is_padding(targets), 1, inputs)
         plan = self._plan_rows(inputs, branches)
         # Each stage of a pipeline counts the same targets.
         scored_tokens = self.layout.world.sum_on_host(_count_scored(targets)) // self.layout.stages
@@ -122,8 +136,9 @@ class Batcher:
         """Yield the rows that each micro-batch reads on this stage. One at a time, they stay in the host's cache."""
         config, layout = self.config, self.layout
         on_this_stage = [layer for layer in config.memory_layers if layout.stage_of(layer) == layout.stage]
-        for index, sequences in enumerate(torch.from_numpy(inputs)):
-            boundaries = None if branches is None else branches.at(index).boundaries()
+        micro_batches = torch.from_numpy(inputs)
+        for index, sequences in enumerate(micro_batches):
+            boundaries = self.boundaries(micro_batches, branches, index)
             found = rows_by_layers(sequences, config, on_this_stage, boundaries, self.constants)
             yield {layers: self._within_the_table(rows.flatten().numpy()) for layers, rows in found.items()}
 
@@ -136,6 +151,11 @@ class Batcher:
                 f"for a table of {table_rows}. Its `rows` must stay from 0 to {table_rows - 1}."
             )
         return rows
+
+
+def _is_padding(targets: np.ndarray) -> np.ndarray:
+    """Mark the places after the last scored one in each sequence of targets [..., seq]."""
+    return np.logical_and.accumulate(targets[..., ::-1] < 0, axis=-1)[..., ::-1]
 
 
 def _count_scored(targets: np.ndarray) -> int:

@@ -43,6 +43,8 @@ class Trainer:
         backend: Backend,
         hook: Hook,
         inherited: Inherited | None = None,
+        *,
+        start_id: int,  # the token that begins a document
     ) -> None:
         self.settings, self.config, self.world, self.backend = settings, config, world, backend
         self.hook = hook
@@ -60,6 +62,7 @@ class Trainer:
             layout=self.layout,
             backend=backend,
             constants=self.constants,
+            document_start=start_id if config.document_mask else None,
         )
         self.schedule = Schedule(settings, config, inherited)
         self.optimizer = DenseOptimizer(
@@ -176,7 +179,7 @@ class Trainer:
             yield MicroBatch(
                 inputs=batch.inputs[index],
                 targets=batch.targets[index],
-                boundaries=None if batch.branches is None else batch.branches.at(index).boundaries(),
+                boundaries=self.batcher.boundaries(batch.inputs, batch.branches, index),
                 lookups=self._lookups(batch, index, layers),
                 model_arguments=self.hook.model_arguments(annotations, loss_scale),
                 scored_tokens=batch.scored_tokens,

@@ -24,6 +24,13 @@ from runs import LargestTensor, join_job, open_session
 from variants import EXAMPLE_PLUGIN
 
 BANK = {"bank__entries": 900, "bank__every": 1, "bank__layers": "0,2", "bank__questions": 0.4}
+ENGRAM = {
+    "memory__kind": "engram",
+    "memory__layers": "0,1,3",
+    "memory__hash_heads": 2,
+    "memory__row_width": 6,
+    "memory__convolution": True,
+}
 MODELS = {
     "top2": {"optim__clip": 0.1},
     "top1": {"memory__top_k": 1, "model__kv_heads": 1},
@@ -45,17 +52,13 @@ MODELS = {
     "rowwise": {"optim__table": "rowwise", "optim__clip": 0.1},
     # Steps read few of its rows, so most of them lag.
     "rare": {"memory__rows": "bigram", "memory__bigram_factor": 30},
-    "engram": {
-        "memory__kind": "engram",
-        "memory__layers": "0,1,3",
-        "memory__hash_heads": 2,
-        "memory__row_width": 6,
-        "memory__convolution": True,
-    },
+    "engram": ENGRAM,
     "ple": {"model__backbone": "llama", "memory__kind": "ple"},
     "content": BANK | {"bank__mode": "content"},
     "slot": BANK | {"bank__mode": "slot", "memory__kind": "none"},
     "plugin": EXAMPLE_PLUGIN,
+    "masked": ENGRAM | {"train__document_mask": True, "model__windows": "SL", "moe__experts": 4},
+    "masked_bank": BANK | {"train__document_mask": True, "bank__mode": "content", "memory__rows": "bigram"},
     # The first stage has nothing to train.
     "frozen": {"model__backbone": "llama", "model__tied": True, "train__freeze": "backbone", "memory__layers": "3"},
 }
@@ -101,6 +104,8 @@ CASES = {
         "content pipeline2 *",
         "content recompute",
         "slot zero3",
+        "masked pipeline2 interleave recompute",
+        "masked_bank zero2 host",
     ],
     3: [
         "top2 plain *",
@@ -142,6 +147,11 @@ def uses_deepspeed(case):
     return any(word in case for word in ("deepspeed", "zero2", "zero3"))
 
 
+def data_of(case, data):
+    """Return the data that a case trains on. `data` is one document, so a mask needs the fixture `documents`."""
+    return data.parent / "packed23" if case.startswith("masked") else data
+
+
 def changes_of(case):
     model, *options = case.rstrip(" *").split()
     return {"parallel__engine": "deepspeed" if uses_deepspeed(case) else "megatron"} | {
@@ -159,7 +169,7 @@ def changed(before, after):
 
 def one_case(joined, data, start, out, case):
     def opened(folder=start, **more):
-        return open_session(data, folder, joined, **changes_of(case) | more)
+        return open_session(data_of(case, data), folder, joined, **changes_of(case) | more)
 
     session = opened()
     results = {"samples": session.samples(session.trainer.batcher.samples(session.trainer.steps_done))}

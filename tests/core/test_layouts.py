@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from collectives import stuck_calls
 from core_bundle import TASKS
-from layout_cases import CASES, GENTLE, MODELS, QUICK_CASES, changes_of, run_cases, state_of, uses_deepspeed
+from layout_cases import CASES, GENTLE, MODELS, QUICK_CASES, changes_of, data_of, run_cases, state_of, uses_deepspeed
 from megatron_mome.evaluation.core import score_core
 from megatron_mome.parallel.world import World
 from mome_launch.commands.groups import groups
@@ -50,7 +50,7 @@ def over_cases(ending=""):
 
 
 @pytest.fixture(scope="module")
-def starts(data, few_facts, tmp_path_factory):
+def starts(data, documents, few_facts, tmp_path_factory):
     """Return a function that gives the folder in which each of the models that it is given has a checkpoint.
 
     One process writes them, at a step that leaves the next one to cross the end of an epoch.
@@ -69,7 +69,7 @@ def starts(data, few_facts, tmp_path_factory):
         for name in names:
             if not (folder / name).exists():
                 more = {key: str(path) for key, path in only_at_first.get(name, {}).items()}
-                train(data, folder / name, run__stop_after=step, **MODELS[name], **more)
+                train(data_of(name, data), folder / name, run__stop_after=step, **MODELS[name], **more)
         return folder
 
     return with_checkpoints
@@ -103,7 +103,7 @@ def alone(data, tmp_path):
     """One process with a case's model, taking each step in one micro-batch."""
 
     def opened(case, folder=tmp_path, **more):
-        return open_session(data, folder, **MODELS[case.split()[0]], **{"train__micro_rows": 11} | more)
+        return open_session(data_of(case, data), folder, **MODELS[case.split()[0]], **{"train__micro_rows": 11} | more)
 
     return opened
 
@@ -133,7 +133,7 @@ def test_resuming_restores_the_bits_and_samples(results, alone, ranks, case):
 def test_validation_and_expert_loads_equal_one_process(results, alone, ranks, case):
     got = results(ranks, case)
     session = alone(case, got[0]["start"])
-    score, usage = session.validate()
+    score, usage, _ = session.validate()
     (step,) = session.steps(session.trainer.steps_done + 1)
     for rank in got:
         assert rank["validation"].score == pytest.approx(score, rel=1e-5)

@@ -52,6 +52,22 @@ def read_conventions(folder: Path, tokenizer: PretrainedTokenizer) -> dict[str, 
     }
 
 
+def with_longer_limits(conventions: dict[str, Any], before: int, now: int) -> dict[str, Any]:
+    """Return the conventions of a model whose longest input was `before` tokens, once it is trained for `now`.
+
+    A limit that has stayed at the old length would cut off what the model can now read.
+    """
+    if now <= before:
+        return conventions
+    longer = dict(conventions)
+    if conventions.get("tokenizer", {}).get("model_max_length", now) < now:
+        longer["tokenizer"] = conventions["tokenizer"] | {"model_max_length": now}
+    # A lower one is a choice of how much to generate.
+    if conventions.get("generation", {}).get("max_length") == before:
+        longer["generation"] = conventions["generation"] | {"max_length": now}
+    return longer
+
+
 def stop_ids(conventions: dict[str, Any]) -> list[int]:
     """Return the ids at which the model ends what it generates."""
     return listed_ids(conventions.get("generation", {}).get("eos_token_id"))

@@ -83,7 +83,7 @@ def _model_card(config: ModelConfig, type_name: str) -> str:
     return _CARD.format(
         parameters=count_parameters(config),
         description=describe(config),
-        context=config.max_positions or config.context,
+        context=config.longest_input,
         dtype=type_name,
         prompt=" SUBJECT | RELATION =" if config.bank else "The",
         remarks=_ON_THE_BANK if config.bank else "",

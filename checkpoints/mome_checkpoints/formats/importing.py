@@ -23,7 +23,7 @@ def import_model(source: ModelSource, out: Path) -> None:
     """Write the model to a new folder, a block of rows at a time."""
     config, tokenizer = source.config, source.tokenizer()
     refuse_larger_tokenizer(tokenizer, config, source.name)
-    settings = build_settings(shape_settings(config)).flat()
+    settings = build_settings(shape_settings(config) | {"train.document_mask": config.document_mask}).flat()
     provenance = Provenance(
         0, 0, config.to_stored(), "", tokenizer.fingerprint, source.conventions, source.facts_fingerprint
     )

@@ -47,6 +47,7 @@ _FIRST_CONTEXT = "original_max_position_embeddings"
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", _FIRST_CONTEXT)  # In the order of our `rope_scaling`.
 # With these as the rest of _SCALING, Llama 3's rule slows every wave by the factor, which is linear scaling.
 _LINEAR = (1.0, 2.0, 1.0)
+_DOCUMENT_MASK = "trained_with_document_mask"  # a key of our own, which transformers keeps and ignores
 # What our blocks are, where transformers' have a choice.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
 
@@ -74,7 +75,9 @@ def to_stock_config(config: ModelConfig) -> dict[str, Any]:
     elif config.rope_scaling:
         *factors, context = config.rope_scaling
         values["rope_scaling"] = {"rope_type": "llama3", **dict(zip(_SCALING, [*factors, int(context)], strict=True))}
-    return values | {"max_position_embeddings": config.max_positions or config.context}
+    if config.document_mask:
+        values[_DOCUMENT_MASK] = True
+    return values | {"max_position_embeddings": config.longest_input}
 
 
 def read_stock_config(path: Path) -> ModelConfig:
@@ -96,6 +99,7 @@ def read_stock_config(path: Path) -> ModelConfig:
         context=stated["max_position_embeddings"],
         rope_base=rope_base,
         rope_scaling=rope_scaling,
+        document_mask=stated.get(_DOCUMENT_MASK) is True,
     )
 
 

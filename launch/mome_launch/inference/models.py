@@ -38,7 +38,7 @@ class OwnModel:
         return [self.codec.bos_id, *self.codec.encode(space + prompt)]
 
     def scorer(self, world: World) -> Scorer:
-        return ModelScorer(self.module, world)
+        return ModelScorer(self.module, world, self.codec.bos_id)
 
     def decoder(self, length: int) -> Feeds:
         return Decoder(self.module, length)

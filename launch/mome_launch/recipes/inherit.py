@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # A branch takes the settings with these prefixes from its trunk. The layout and the saving are its own.
 _OF_THE_TRUNK = (
     *("data.", "optim.", "eval.", "bank.", "moe.balance_rate", "run.seed"),
-    *("train.steps", "train.batch_rows", "train.freeze", "train.dtype"),
+    *("train.steps", "train.batch_rows", "train.freeze", "train.dtype", "train.document_mask"),
 )
 
 

@@ -39,6 +39,7 @@ def experiment(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, An
     has_bank = settings["bank.mode"] != "none"
     # Whether the settings with each prefix have an effect on this model's learning.
     has_effect = {
+        "train.document_mask": True,
         "optim.": True,
         "optim.table": config.memory_kind != "none",
         "optim.bank_": has_bank,

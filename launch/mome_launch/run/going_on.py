@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_mome.settings.architecture import model_config, shape_settings
+from megatron_mome.settings.architecture import ROTARY_SETTINGS, model_config, shape_of_weights, shape_settings
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 from megatron_mome.settings.values import as_text
@@ -79,7 +79,7 @@ def changes_that_matter(before: dict[str, Any], now: dict[str, Any]) -> list[str
 def _misfits(settings: Settings, corpus: Corpus, checkpoint: Checkpoint) -> list[str]:
     """Describe the changes with which the weights could not even start a new run."""
     config = model_config(settings, corpus.vocab_size, corpus.seq_len)
-    misfits = changes_that_matter(shape_settings(checkpoint.provenance.config), shape_settings(config))
+    misfits = changes_that_matter(shape_of_weights(checkpoint.provenance.config), shape_settings(config))
     if checkpoint.provenance.tokenizer_fingerprint != corpus.tokenizer_fingerprint:
         misfits.append(f"{_data_key(settings)} has another tokenizer")
     return misfits
@@ -88,7 +88,7 @@ def _misfits(settings: Settings, corpus: Corpus, checkpoint: Checkpoint) -> list
 def _changes_of_course(settings: Settings, checkpoint: Checkpoint) -> list[str]:
     """Describe the changes in what decides which samples come next, and what was trained."""
     saved = checkpoint.settings()
-    fixed = ["run.seed", "train.batch_rows", "train.freeze"]
+    fixed = ["run.seed", "train.batch_rows", "train.freeze", *ROTARY_SETTINGS]
     if settings.memory.kind != "none":
         fixed.append("optim.table")  # each has state of its own
     if settings.run.init_from and Path(settings.run.init_from).resolve() != Path(saved["run.init_from"]).resolve():

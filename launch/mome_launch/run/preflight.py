@@ -12,7 +12,7 @@ import numpy as np
 from megatron_mome.bank.fact_set import TEXT
 from megatron_mome.evaluation.core_tasks import read_tasks
 from megatron_mome.model.config import ModelConfig
-from megatron_mome.settings.architecture import model_config, shape_settings
+from megatron_mome.settings.architecture import model_config, shape_of_weights, shape_settings
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.layout import check_layout
 from megatron_mome.settings.schema import Settings
@@ -195,7 +195,7 @@ def _fitting_source(name: str, config: ModelConfig, dataset: Corpus) -> ModelSou
     problem = f"run.init_from={name} does not fit this run"
     if not source.tokenizer().agrees_with(Tokenizer.load(dataset.tokenizer_path)):
         raise SettingsError(f"{problem}: its tokenizer differs. Use `mome prepare --tokenizer {source.name}`.")
-    before = shape_settings(source.config)
+    before = shape_of_weights(source.config)
     # A new memory starts with no effect, unless it replaces a part of the model.
     if source.config.memory is None and config.memory_site != "feed_forward":
         del before["memory.kind"]

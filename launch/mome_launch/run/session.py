@@ -85,12 +85,14 @@ class Session:
         # What trains.
         config = model_config(settings, dataset.vocab_size, dataset.seq_len)
         hook = self._build_hook(config, start, backend.device)
-        self.trainer = Trainer(settings, config, world, backend, hook, branch.timeline if branch else None)
+        timeline = branch.timeline if branch else None
+        self.trainer = Trainer(settings, config, world, backend, hook, timeline, start_id=self._tokenizer.bos_id)
         self.samples: Samples = partial(hook.sequences, text=self._order.read)
 
         # How it saves. The thread that writes needs a group of its own, to keep the ranks' collectives in one order.
-        origin = start.checkpoint.provenance if start.checkpoint else start.source
-        self._conventions = origin.conventions if origin else {}
+        self._conventions = start.checkpoint.provenance.conventions if start.checkpoint else {}
+        if start.source:
+            self._conventions = start.source.conventions_for(config)
         self.on_saved: Callable[[int], None] = lambda step: None
         self._savers = world.with_new_host_group()
         self._saving: Future[None] | None = None
