@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
 import numpy as np
@@ -27,7 +27,9 @@ _STAGES = _LAYERS = (0,)
 @contextmanager
 def outside_the_model() -> Iterator[None]:
     """Set aside the caller's modes. What is made here outlives the call, and ids and counts must stay on the host."""
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    # A device as a context slows every call to torch, so it is entered only to undo another.
+    on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), torch.no_grad(), on_host:
         yield
 
 
