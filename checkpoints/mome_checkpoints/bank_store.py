@@ -25,6 +25,7 @@ from mome_checkpoints.source import CheckpointSource, ModelSource
 from mome_checkpoints.store.lock import RunLock
 from mome_checkpoints.store.shards import read_whole, replace_tensors
 from mome_data.files import atomic_file
+from mome_data.mixture import ROWS_PER_SOURCE
 
 LOG = "bank-log.jsonl"
 
@@ -48,7 +49,8 @@ class StoredBank:
     def _source_of(self, entry_id: int) -> str | None:
         if self._notes and (origin := int(self._notes[ORIGINS][entry_id])) >= 0:
             row, place = divmod(origin, self.source.config.context)
-            return f"training row {row}, token {place}"
+            data_set, row = divmod(row, ROWS_PER_SOURCE)
+            return f"training row {row}{f' of data set {data_set + 1}' if data_set else ''}, token {place}"
         return self.sources.get(str(entry_id))
 
     def commit(self, changes: Sequence[Change], origin: str) -> None:

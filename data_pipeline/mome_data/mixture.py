@@ -1,6 +1,5 @@
 """Several data sets as the text of one run."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -13,6 +12,9 @@ from mome_data.errors import DataError
 from mome_data.files import fingerprint
 from mome_data.interleave import Interleave, exact_shares
 from mome_data.order import SampleOrder
+
+# More than a data set has. Source n's rows are numbered from n times this.
+ROWS_PER_SOURCE = 2**36
 
 
 class Source(NamedTuple):
@@ -67,7 +69,12 @@ class Places:
 
     def at(self, sample: int, weights: Mapping[str, float]) -> "Places":
         """Return the places that a run with these weights has reached at a later sample."""
-        return Places(sample, dict(Counter(self.taken) + Counter(Interleave(weights).counts(sample - self.sample))))
+        since = Interleave(weights).counts(sample - self.sample)
+        return Places(sample, {name: self.taken.get(name, 0) + since.get(name, 0) for name in self.in_order(weights)})
+
+    def in_order(self, weights: Mapping[str, float]) -> list[str]:
+        """Return the sources that have had a weight. Each keeps its number in this list through all later branches."""
+        return list(dict.fromkeys([*self.taken, *sorted(exact_shares(weights))]))
 
 
 class MixedOrder:
@@ -79,11 +86,10 @@ class MixedOrder:
         self._interleave = Interleave(weights_of(corpus))
         self._splits = {dataset.fingerprint: dataset.train for dataset in datasets}
         self._orders = {name: SampleOrder(split, seed) for name, split in self._splits.items()}
-        first_rows = np.cumsum([0, *map(len, self._splits.values())])
-        self._first_rows = dict(zip(self._splits, first_rows[:-1].tolist(), strict=True))
+        self._first_rows = {name: n * ROWS_PER_SOURCE for n, name in enumerate(places.in_order(weights_of(corpus)))}
 
     def read(self, numbers: range) -> tuple[np.ndarray, np.ndarray]:
-        """Return the sequences [n, seq_len + 1] of some samples, and their rows [n], counted through all sources."""
+        """Return the sequences [n, seq_len + 1] of some samples, and a number [n] for the source and row of each."""
         stored, rows = np.empty((len(numbers), self._format.width), self._format.dtype), [0] * len(numbers)
         start = numbers.start - self._places.sample
         for name, (before, places) in self._interleave.deal(start, start + len(numbers)).items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_mome.engines.buckets import Buckets
+from megatron_mome.engines.dense_sets import DenseSet
 from megatron_mome.engines.single import accumulate_in_fp32
 from megatron_mome.parallel.world import Wait, World
 
@@ -16,19 +17,20 @@ from megatron_mome.parallel.world import Wait, World
 class GradientSum:
     """The fp32 gradients of some weights, summed over a step's micro-batches and over the ranks that hold them.
 
-    With `sharded`, only the rows that a rank owns get the whole sum.
+    If the set is sharded, only the rows that a rank owns get the whole sum.
     """
 
     def __init__(
-        self, buckets: Buckets, parameters: Mapping[str, Tensor], replicas: World, micro_batches: int, sharded: bool
+        self, buckets: Buckets, parameters: Mapping[str, Tensor], replicas: World, micro_batches: int, kind: DenseSet
     ) -> None:
-        self._buckets, self._replicas, self._micro_batches, self._sharded = buckets, replicas, micro_batches, sharded
+        self._buckets, self._replicas, self._micro_batches, self.kind = buckets, replicas, micro_batches, kind
         self.buffer = next(iter(parameters.values())).new_zeros(buckets.size, dtype=torch.float32)
         self.grads = {name: self.buffer[buckets.places[name]].view(each.shape) for name, each in parameters.items()}
         for name, parameter in parameters.items():
             accumulate_in_fp32(parameter, self.grads[name])
-            # A strong reference from a tensor's hook would keep the process group alive for good.
-            parameter.register_post_accumulate_grad_hook(partial(GradientSum._count, weakref.proxy(self), name))
+            if kind.leaves_early:
+                # A strong reference from a tensor's hook would keep the process group alive for good.
+                parameter.register_post_accumulate_grad_hook(partial(GradientSum._count, weakref.proxy(self), name))
         self._passes: Counter[str] = Counter()
         self._unsent = list(buckets.in_order)
         self._waits: list[Wait] = []
@@ -39,14 +41,14 @@ class GradientSum:
         self._unsent = list(self._buckets.in_order)
 
     def send_the_rest(self) -> None:
-        """Start the buckets that hold a weight which some micro-batch did not use."""
+        """Start the buckets that are left, such as those with a weight that some micro-batch did not use."""
         while self._unsent:
             self._send_next()
 
     def wait(self) -> None:
         while self._waits:
             self._waits.pop(0)()
-        if self._sharded:
+        if self.kind.sharded:
             _hand_over(self.buffer, self._buckets, self._replicas, to_owners=True)
 
     def _count(self, name: str, _: Tensor) -> None:
@@ -60,7 +62,7 @@ class GradientSum:
             self._send_next()
 
     def _send_next(self) -> None:
-        start = self._replicas.start_reduce_scatter if self._sharded else self._replicas.start_sum
+        start = self._replicas.start_reduce_scatter if self.kind.sharded else self._replicas.start_sum
         self._waits.append(start(self.buffer[self._unsent.pop().place]))
 
 

@@ -21,6 +21,14 @@ class DenseSet(NamedTuple):
     # Both ends of a pipeline hold a tied embedding. In a set of its own, it has the same owners at each.
     tied: bool
 
+    @property
+    def leaves_early(self) -> bool:
+        """Whether its gradients leave during the backward pass. Only one set of each process group may.
+
+        A weight that one rank does not use holds back its set there, and two sets would then swap their turns.
+        """
+        return not self.vectors and not self.tied
+
 
 def dense_sets(
     declared: Mapping[Piece, Mapping[str, Declared]], ranks: int, expert_ranks: int, zero: bool, frozen: bool

@@ -148,7 +148,8 @@ class MegatronEngine(Engine):
             zero=self.settings.parallel.zero > 0,
             frozen=self.settings.train.freeze != "none",
         )
-        return [item for kind, buckets in sets.items() for item in self._share(kind, buckets)]
+        early_first = sorted(sets, key=lambda kind: not kind.leaves_early)
+        return [item for kind in early_first for item in self._share(kind, sets[kind])]
 
     def _share(self, kind: DenseSet, buckets: Buckets) -> Iterator[Owned]:
         """Set up the exchange of one set of weights, and yield what this rank keeps of them."""
@@ -158,7 +159,7 @@ class MegatronEngine(Engine):
         if kind.sharded:
             self._gathers[kind] = WeightGather(buckets, parameters, replicas)
         if kind.trained:
-            self._sums.append(GradientSum(buckets, parameters, replicas, self.layout.micro_batches, kind.sharded))
+            self._sums.append(GradientSum(buckets, parameters, replicas, self.layout.micro_batches, kind))
 
         for name, parameter in parameters.items():
             rows = buckets.owned_rows(name, replicas.rank)

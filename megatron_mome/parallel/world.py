@@ -85,7 +85,7 @@ class World:
     def start_reduce_scatter(self, tensor: Tensor) -> Wait:
         """Start to sum a flat tensor over the ranks, in place. Each rank gets only its own equal part of the sum."""
         mine = tensor.view(self.size, -1)[self.rank]
-        if self._has_reduce_scatter():
+        if self._has_reduce_scatter(tensor.device):
             return dist.reduce_scatter_tensor(mine, tensor, group=self.device_group, async_op=True).wait
         parts = torch.empty_like(tensor)
         work = dist.all_to_all_single(parts, tensor, group=self.device_group, async_op=True)
@@ -136,9 +136,9 @@ class World:
         self.gather(None)
         self.clean_up.close()
 
-    def _has_reduce_scatter(self) -> bool:
+    def _has_reduce_scatter(self, device: torch.device) -> bool:
         """gloo's is an all-reduce, which sends twice the bytes."""
-        return "nccl" in dist.get_backend(self.device_group)
+        return f"{device.type}:nccl" in dist.get_backend_config(self.device_group)
 
     def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         if self.distributed:

@@ -105,6 +105,14 @@ def timeline_of_a_step(session):
     return events
 
 
+def order_of_collectives(data, out, joined, leaves_a_weight_unused):
+    session = open_session(data, out / "unused", joined, **DENSE)
+    session.trainer.engine.parameters["blocks.1.attention.output"].requires_grad_(not leaves_a_weight_unused)
+    with Recorder() as recorder:
+        list(session.steps(1))
+    return [call[0] for call in recorder.calls]
+
+
 def exchange_on_ranks(joined, data, start, out):
     wide = {"model__width": 128, "train__dtype": "bf16"}
     session = open_session(data, out / "unused", joined, **DENSE | wide)
@@ -113,6 +121,8 @@ def exchange_on_ranks(joined, data, start, out):
     parameters = sum(each.numel() for each in session.trainer.engine.parameters.values())
     results = {"bytes": sent.total / parameters}
     results["timeline"] = timeline_of_a_step(open_session(data, out / "unused", joined, **DENSE))
+
+    results["orders"] = [order_of_collectives(data, out, joined, unused) for unused in (False, joined[0].rank == 1)]
 
     # gloo can also run the collective that NCCL is given, though at twice the bytes.
     with mock.patch.object(World, "_has_reduce_scatter", return_value=True), Recorder() as recorder:
@@ -154,6 +164,12 @@ def test_the_reduce_scatter_that_gpus_use_gives_the_step_of_one_process(on_three
     differences = compare_with_one_process(got["step"], alone.settings, alone.dataset, alone.trainer.backend)
     assert "_reduce_scatter_base_" in got["operations"]
     assert [difference for difference in differences if not difference.equal] == []
+
+
+@pytest.mark.slow
+def test_a_weight_that_one_rank_does_not_use_leaves_the_order_of_collectives_alone(on_three_ranks):
+    usual, with_an_unused_weight = on_three_ranks[1]["orders"]
+    assert with_an_unused_weight == usual
 
 
 def test_a_second_gradient_from_one_micro_batch_is_refused(data, tmp_path):

@@ -10,7 +10,7 @@ from mome_data import order
 from mome_data.dataset import Dataset
 from mome_data.errors import DataError
 from mome_data.interleave import Interleave
-from mome_data.mixture import MixedOrder, Mixture, Places, short_names, weights_of
+from mome_data.mixture import ROWS_PER_SOURCE, MixedOrder, Mixture, Places, short_names, weights_of
 from mome_data.order import SampleOrder
 
 
@@ -73,13 +73,11 @@ def test_each_source_is_read_as_it_would_be_alone_also_through_a_change_of_weigh
         places = places.at(numbers.stop, weights_of(mixture))
     sequences, rows = map(np.concatenate, zip(*read, strict=True))
 
-    first_row = 0
     for dataset in sets:
-        its = (first_row <= rows) & (rows < first_row + len(dataset.train))
+        its = rows // ROWS_PER_SOURCE == list(places.taken).index(dataset.fingerprint)
         alone = SampleOrder(dataset.train, 7).rows(0, places.taken[dataset.fingerprint])
-        assert (rows[its] - first_row).tolist() == alone.tolist()
+        assert (rows[its] % ROWS_PER_SOURCE).tolist() == alone.tolist()
         assert np.array_equal(sequences[its], dataset.train.rows(alone))
-        first_row += len(dataset.train)
 
 
 def test_a_mixture_is_known_by_its_shares(sets):

@@ -3,14 +3,19 @@
 import io
 import os
 import shutil
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.formats.importing import import_model
+from mome_checkpoints.open_model import open_model
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_data.errors import DataError
+from mome_data.mixture import ROWS_PER_SOURCE
 from mome_launch.analysis.comparison import compare_runs
 from mome_launch.analysis.records import read_runs
 from mome_launch.inference.scoring import TextChoice, score_model
@@ -89,11 +94,12 @@ def test_each_source_goes_on_where_it_was(data, mix, trunk, tmp_path):
     in_the_trunk = rows_read(trunk, range(400), **mix(7, 3))
     origin = {"run__branch_from": trunk / "checkpoints/step-4"}
     with_branch = in_the_trunk[:44] + rows_read(tmp_path, range(44, 110), **origin | mix(1, 2))
-    boundary = len(open_session(data, tmp_path / "alone").dataset.train)
-    for is_its in (lambda row: row < boundary, lambda row: row >= boundary):
-        its = list(filter(is_its, with_branch))
-        assert its == list(filter(is_its, in_the_trunk))[: len(its)]
-    assert sum(row >= boundary for row in with_branch[44:]) == 44
+    for source in (0, 1):
+        its, next_in_the_trunk = (
+            [row for row in rows if row // ROWS_PER_SOURCE == source] for rows in (with_branch, in_the_trunk)
+        )
+        assert its == next_in_the_trunk[: len(its)]
+    assert sorted(Counter(row // ROWS_PER_SOURCE for row in with_branch[44:]).values()) == [22, 44]
 
 
 @pytest.mark.parametrize(("step", "rate"), [(4, 1.0), (8, 0.5)])
@@ -156,6 +162,7 @@ def test_compare_draws_a_branch_from_where_it_left_and_shows_each_source(data, m
         (4, {"model__layers": 2}, "run.branch_from=.* does not fit this run: model.layers is 2 but was 1"),
         (4, {"run__seed": 1}, "run.seed is 1 but was 42"),
         (4, {"train__batch_rows": 5}, "train.batch_rows is 5 but was 11"),
+        (4, {"train__cooldown": 3, "optim__head_lr": 0.5}, "would jump: optim.head_lr is 0.5 but was 0.004"),
         (5, {}, "run.branch_from=.*does not exist"),
         (10, {}, "is at step 10, and this run would stop at 10. Raise train.steps"),
         (10, {"train__cooldown": 3}, "has cooled down already.*such as .*step-6"),
@@ -167,6 +174,31 @@ def test_a_branch_that_cannot_be_is_refused_by_its_key_and_links_nothing(data, t
     with pytest.raises((SettingsError, CheckpointError, DataError), match=message):
         branch(data, trunk, step, tmp_path, **changes)
     assert not RunFolder(tmp_path).trunk.exists()
+
+
+def test_a_branch_refuses_other_data_at_its_trunks_path_and_an_imported_model(data, other, tmp_path):
+    train(shutil.copytree(data, tmp_path / "set"), tmp_path / "run", run__stop_after=4, **TRUNK)
+    import_model(open_model(str(tmp_path / "run")), tmp_path / "imported")
+    with pytest.raises(SettingsError, match=r"run.branch_from=.* has no optimizer state.*run.init_from"):
+        train(data, tmp_path / "branch", run__branch_from=tmp_path / "imported", **TRUNK)
+    shutil.rmtree(tmp_path / "set")
+    shutil.copytree(other, tmp_path / "set")
+    with pytest.raises(SettingsError, match=r"data.path: .*set is another data set than the trunk read there"):
+        branch(data, tmp_path / "run", 4, tmp_path / "branch")
+
+
+def test_a_branch_resumes_by_the_same_command_after_its_project_has_moved(data, trunk, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trunk, tmp_path / "project/trunk").parent)
+    branch(data, Path("trunk"), 4, "branch", run__stop_after=5)
+    monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
+    assert "resuming" in branch(data, Path("trunk"), 4, "branch", run__stop_after=6)
+
+
+def test_only_branches_of_like_trunks_are_seeds_of_one_experiment(data, mix, tmp_path):
+    for seed, weights in enumerate([(1, 1), (1, 1), (1, 3)]):
+        train(data, tmp_path / f"trunk{seed}", run__seed=seed, run__stop_after=4, **TRUNK | mix(*weights))
+        branch(data, tmp_path / f"trunk{seed}", 4, tmp_path / f"cooled/{seed}", train__cooldown=1, **mix(1, 0))
+    assert [group["seeds"] for group in compare_runs(read_runs([tmp_path / "cooled"]))["groups"]] == [[0, 1], [2]]
 
 
 def test_a_resume_refuses_other_shares_and_points_to_a_branch(data, mix, trunk):

@@ -16,25 +16,29 @@ _ORIGIN = "origin.json"
 
 class Trunk(NamedTuple):
     checkpoint: Checkpoint
-    named: str  # run.branch_from, as an absolute path
+    named: str  # run.branch_from, as it was given
     origin: str  # the folder that the checkpoint had in its own run
 
 
 def open_trunk(run: RunFolder, branch_from: str) -> Trunk:
     """Return the checkpoint that a run has linked, or else the one that `branch_from` names now."""
-    named = Path(branch_from).expanduser().resolve()
     try:
         if not run.trunk.exists():
-            checkpoint = find_checkpoint(named)
-            return Trunk(checkpoint, str(named), str(checkpoint.folder))
+            checkpoint = find_checkpoint(Path(branch_from).expanduser().resolve())
+            return Trunk(checkpoint, branch_from, str(checkpoint.folder))
         trunk = Trunk(Checkpoint.open(run.trunk), **json.loads((run.trunk / _ORIGIN).read_bytes()))
     except CheckpointError as error:
         raise CheckpointError(f"run.branch_from={branch_from}: {error}") from error
-    if str(named) not in (trunk.named, trunk.origin):
+    if not names_the_trunk(branch_from, trunk.named, trunk.origin):
         raise CheckpointError(
             f"run.branch_from={branch_from}, but {run.path} was branched from {trunk.origin}; set another run.dir."
         )
     return trunk
+
+
+def names_the_trunk(branch_from: str, named: str, origin: str) -> bool:
+    """Tell whether run.branch_from is what it was at first, or another path to that checkpoint or its run."""
+    return branch_from == named or Path(branch_from).expanduser().resolve() in (Path(origin), *Path(origin).parents[:2])
 
 
 def link_trunk(run: RunFolder, trunk: Trunk) -> Trunk:

@@ -65,7 +65,7 @@ def _identity(run: RunRecord) -> dict[str, Any]:
     """Return what runs must share to count as seeds of one experiment."""
     others = {key: run.settings[key] for key in ("train.dtype", "memory.groups", "eval.tokens", "eval.core_items")}
     data = run.checkpoint.provenance.data_fingerprint[:8]
-    origin = {"branch_step": run.branch.step} if run.branch else {}
+    origin = {"trunk": run.branch.lineage[:8]} if run.branch else {}
     return _as_texts(run.experiment | others) | origin | {"data": data, "earlier": ", ".join(run.history)}
 
 

@@ -13,11 +13,11 @@ from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_checkpoints.store.trunk import Trunk
 from mome_data.files import write_json
-from mome_data.mixture import heaviest_set
+from mome_data.mixture import heaviest_set, sources_of
 from mome_launch.cluster.hardware import device_name, peak_flops
 from mome_launch.reports.progress import TrainingProgress
 from mome_launch.reports.sources import describe_source
-from mome_launch.run.branch import start_of_fall, timeline_of, use_of_sources
+from mome_launch.run.branch import Branch, start_of_fall, timeline_of, use_of_sources
 from mome_launch.run.changes import Change, changes_since, learning_changes
 from mome_launch.run.metrics import Metrics
 from mome_launch.run.preflight import METRICS, SOURCE_BPB, STATUS, Start
@@ -138,6 +138,10 @@ class RunReport(ExitStack):
         )
         if session.has_text and not session.validated_sources:
             say("       it has no validation split, so there will be no bpb")
+        elif unscored := [
+            each.name for each in sources_of(session.dataset) if session.has_text and not each.dataset.val
+        ]:
+            say(f"       the bpb leaves out {', '.join(unscored)}, for lack of a validation split")
         if session.world.distributed:
             say(
                 f"layout {engine_name(settings, session.world.size)}, ZeRO {settings.parallel.zero}; "
@@ -147,19 +151,27 @@ class RunReport(ExitStack):
             )
         if start.source:
             say(f"starting from the weights of {start.source.name}")
-        if start.trunk:
-            self._introduce_branch(start.trunk)
+        if start.trunk and start.branch:
+            self._introduce_branch(start.trunk, start.branch)
         elif start.checkpoint:
             self._introduce_resume(start.checkpoint)
 
-    def _introduce_branch(self, trunk: Trunk) -> None:
+    def _introduce_branch(self, trunk: Trunk, branch: Branch) -> None:
         trainer, settings, say = self._session.trainer, self._session.settings, self._progress.say
         say(f"branching from {trunk.origin}")
         changes = changes_since(trunk.checkpoint, settings, trainer.config)
         self._say_changes({key: change for key, change in changes.items() if key not in ("run.dir", "run.branch_from")})
+        for source in use_of_sources(settings, trainer.steps_done, self._session.dataset, branch):
+            place = f"goes on after {source['tokens']:,} tokens" if source["tokens"] else "has not been read yet"
+            say(f"{source['name']} {place}")
+        before, now = branch.timeline, trainer.schedule.timeline.handed_on(trainer.steps_done)
         if settings.train.cooldown:
-            rate = trainer.schedule.timeline.rate(trainer.steps_done)
-            say(f"cooling down from {rate:.0%} of the full rates to 0, by step {settings.train.steps:,}")
+            say(f"cooling down from {now.rate:.0%} of the full rates to 0, by step {settings.train.steps:,}")
+        elif (now.rate, now.decay) != (before.rate, before.decay):
+            say(
+                f"the new schedule moves the rates from {before.rate:.0%} to {now.rate:.0%} of the full ones, "
+                f"and Muon's decay from {before.decay:.0%} to {now.decay:.0%}"
+            )
         self._say_if_extended(trunk.checkpoint, Path(trunk.origin))
 
     def _introduce_resume(self, checkpoint: Checkpoint) -> None:

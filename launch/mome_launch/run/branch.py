@@ -1,5 +1,6 @@
 """What a branch inherits beside its trunk's tensors: the timeline, and a place in each data set. It needs no torch."""
 
+import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from megatron_mome.settings.schema import Settings
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
 from mome_checkpoints.store.trunk import Trunk, open_trunk
+from mome_data.files import fingerprint
 from mome_data.interleave import exact_shares
 from mome_data.mixture import Corpus, Places, sources_of, weights_of
+from mome_launch.run.changes import experiment
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Branch:
 
     origin: str  # the trunk's checkpoint
     step: int
+    lineage: str  # the same for trunks that differ only in their seed
     timeline: Inherited
     places: Places
 
@@ -27,18 +31,26 @@ class Branch:
         provenance = trunk.checkpoint.provenance
         earlier = cls.recorded_in(trunk.checkpoint)
         places = earlier.places if earlier else Places()
-        weights = provenance.data_weights or {provenance.data_fingerprint: 1}
+        weights = weights_in(trunk.checkpoint)
         # With the same shares, the trunk's own interleaving goes on.
         if exact_shares(weights) != exact_shares(weights_of(corpus)):
             places = places.at(text_samples(settings, provenance.step), weights)
-        return cls(trunk.origin, provenance.step, timeline_of(trunk.checkpoint).handed_on(provenance.step), places)
+        learned = experiment(trunk.checkpoint.settings(), provenance.config)
+        ancestry = [learned, provenance.data_fingerprint, provenance.step, earlier and earlier.lineage]
+        return cls(
+            origin=trunk.origin,
+            step=provenance.step,
+            lineage=fingerprint(json.dumps(ancestry, sort_keys=True).encode()),
+            timeline=timeline_of(trunk.checkpoint).handed_on(provenance.step),
+            places=places,
+        )
 
     @classmethod
     def recorded_in(cls, checkpoint: Checkpoint) -> "Branch | None":
         stored = checkpoint.provenance.branch
         if not stored:
             return None
-        return cls(stored["origin"], stored["step"], Inherited(**stored["timeline"]), Places(**stored["places"]))
+        return cls(**stored | {"timeline": Inherited(**stored["timeline"]), "places": Places(**stored["places"])})
 
     def to_stored(self) -> dict[str, Any]:
         return asdict(self) | {"timeline": self.timeline._asdict()}
@@ -51,6 +63,11 @@ def branch_of(settings: Settings, corpus: Corpus) -> Branch | None:
         return Branch.recorded_in(checkpoint)
     branch_from = settings.run.branch_from
     return Branch.begin(open_trunk(run, branch_from), settings, corpus) if branch_from else None
+
+
+def weights_in(checkpoint: Checkpoint) -> dict[str, float]:
+    """Return the weights of the run that saved a checkpoint. Before version 5, a run had one data set."""
+    return checkpoint.provenance.data_weights or {checkpoint.provenance.data_fingerprint: 1}
 
 
 def timeline_of(checkpoint: Checkpoint) -> Timeline:

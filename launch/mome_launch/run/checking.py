@@ -88,11 +88,12 @@ class Verdict:
 def check(settings: Settings, run: RunFolder, dataset: Corpus, clean_up: ExitStack | None = None) -> Verdict | None:
     """Return the verdict on rank 0. Every rank must call it. It leaves the run's checkpoints and records alone."""
     settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
-    # A branch is checked from the start, as its trunk would be.
+    # A branch is checked as a new run from its trunk's weights.
     train = replace(settings.train, steps=max(settings.train.steps, STEPS_BEFORE + 1), cooldown=0)
+    init_from = settings.run.init_from or settings.run.branch_from
     real = replace(
         settings,
-        run=replace(settings.run, branch_from=""),
+        run=replace(settings.run, branch_from="", init_from=init_from),
         train=train,
         checkpoint=replace(settings.checkpoint, keep=0),
     )

@@ -9,13 +9,14 @@ from megatron_mome.settings.schema import Settings
 from megatron_mome.settings.values import as_text
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
-from mome_checkpoints.store.trunk import Trunk
-from mome_data.mixture import Corpus
-from mome_launch.run.branch import Branch, start_of_fall
-from mome_launch.run.changes import Change, describe_change, differences
+from mome_checkpoints.store.trunk import Trunk, names_the_trunk
+from mome_data.mixture import Corpus, sources_of
+from mome_launch.run.branch import Branch, start_of_fall, weights_in
+from mome_launch.run.changes import Change, describe_change, differences, learning_changes
 from mome_launch.run.facts import open_facts
 
 _FREE_TO_CHANGE = ("model.max_positions", "bank.search", "bank.probes")
+_RATE_ENDINGS = ("_lr", "_decay", "optim.scale", "optim.backbone_scale")
 
 
 def check_resume(settings: Settings, run: RunFolder, corpus: Corpus, checkpoint: Checkpoint) -> None:
@@ -25,8 +26,7 @@ def check_resume(settings: Settings, run: RunFolder, corpus: Corpus, checkpoint:
     changes = misfits + _changes_of_course(settings, checkpoint)
     changes += changes_that_matter({"train.cooldown": saved["train.cooldown"]}, settings.flat())
     branch, branch_from = Branch.recorded_in(checkpoint), settings.run.branch_from
-    known_as = (saved["run.branch_from"], branch.origin) if branch else ()
-    if branch_from and str(Path(branch_from).expanduser().resolve()) not in known_as:
+    if branch_from and not (branch and names_the_trunk(branch_from, saved["run.branch_from"], branch.origin)):
         changes.append(describe_change("run.branch_from", Change(saved["run.branch_from"], branch_from)))
     if checkpoint.provenance.data_fingerprint != corpus.fingerprint:
         before = saved["data.path"] or as_text(saved["data.mix"])
@@ -51,6 +51,8 @@ def check_resume(settings: Settings, run: RunFolder, corpus: Corpus, checkpoint:
 def check_branch(settings: Settings, corpus: Corpus, trunk: Trunk, branch: Branch) -> None:
     """Refuse a branch that changes more than the mixture, the schedule and the budget."""
     checkpoint, problem = trunk.checkpoint, f"run.branch_from={trunk.named}"
+    if not checkpoint.provenance.data_fingerprint:
+        raise SettingsError(f"{problem} was imported, and has no optimizer state to go on with; use run.init_from.")
     changes = _misfits(settings, corpus, checkpoint) + _changes_of_course(settings, checkpoint)
     if corpus.seq_len != checkpoint.provenance.config.context:
         changes.append(
@@ -62,7 +64,39 @@ def check_branch(settings: Settings, corpus: Corpus, trunk: Trunk, branch: Branc
             f"{problem} does not fit this run: {'; '.join(changes)}. A branch keeps its trunk's model, seed and batch; "
             "run.init_from takes only the weights."
         )
-    if settings.train.cooldown and not branch.timeline.rate:
+    _check_data_of_branch(settings, corpus, checkpoint)
+    if settings.train.cooldown:
+        _check_cooldown(settings, trunk, branch)
+
+
+def _check_data_of_branch(settings: Settings, corpus: Corpus, checkpoint: Checkpoint) -> None:
+    saved, known = checkpoint.settings(), weights_in(checkpoint)
+    for path, source in zip(settings.data.paths, sources_of(corpus), strict=False):
+        is_new = source.dataset.fingerprint not in known
+        if is_new and path in (saved["data.path"], *saved["data.mix"]):
+            raise SettingsError(
+                f"{_data_key(settings)}: {path} is another data set than the trunk read there, so the branch has no "
+                "place in it. Put the trunk's back, or give the new one another path."
+            )
+        if is_new and settings.bank.path and settings.bank.questions == 1:
+            raise SettingsError(
+                f"{_data_key(settings)}: {path} would never be read, since a branch keeps its trunk's "
+                "bank.questions=1. Use run.init_from."
+            )
+
+
+def _check_cooldown(settings: Settings, trunk: Trunk, branch: Branch) -> None:
+    """Refuse a cooldown that would not go on from the trunk's rates."""
+    checkpoint, problem = trunk.checkpoint, f"run.branch_from={trunk.named}"
+    changes = learning_changes(
+        differences(checkpoint.settings(), settings.flat()), settings, checkpoint.provenance.config
+    )
+    if jumps := [describe_change(key, change) for key, change in changes.items() if key.endswith(_RATE_ENDINGS)]:
+        raise SettingsError(
+            f"train.cooldown goes on from the trunk's rates, which would jump: {'; '.join(jumps)}. "
+            "State the trunk's values, or branch with train.steps."
+        )
+    if not branch.timeline.rate:
         fall = start_of_fall(checkpoint, Path(trunk.origin))
         raise SettingsError(
             f"{problem} has cooled down already, so train.cooldown would train at a rate of 0. "

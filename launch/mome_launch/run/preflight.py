@@ -168,9 +168,10 @@ def refuse_stale_results(settings: Settings, start: Start, dataset: Corpus) -> N
     changes = result_changes(changes_since(start.checkpoint, settings, config), settings, config)
     if changes:
         listed = "; ".join(describe_change(key, change) for key, change in changes.items())
+        train_on = "branch from it" if settings.train.cooldown and step >= settings.train.steps else f"raise {limit}"
         raise SettingsError(
             f"{settings.run.dir} has taken its {step} steps with other settings: {listed}. "
-            f"Change that back, raise {limit} to train on, set another run.dir for a new run, "
+            f"Change that back, {train_on} to train on, set another run.dir for a new run, "
             "or score this one anew with `mome eval`."
         )
 
