@@ -159,7 +159,7 @@ def _write_large_index(prepared: Path, out: Path, tokens: int) -> None:
 
 
 def _load(folders: list[Path]) -> dict[str, float]:
-    """Time the loader's start, from its imports to the first batch of a run that is half done, and then its reads."""
+    """Time the loader's start, from its imports to the first batch of a run under way, and then its reads."""
     start, reading, memory_before = _Clock(), _Clock(), _peak_megabytes()
     with start.running():
         from mome_data.dataset import Dataset
@@ -167,8 +167,9 @@ def _load(folders: list[Path]) -> dict[str, float]:
 
         mixture = Mixture({str(folder): (Dataset(folder), 1) for folder in folders})
         splits = [source.dataset.train for source in mixture.sources]
-        order, half = MixedOrder(mixture, 0, Places()), sum(map(len, splits)) // 2
-        batches = (order.read(range(at, at + _BATCH_SEQUENCES))[0] for at in count(half, _BATCH_SEQUENCES))
+        # At a third of an epoch. At half of one, all sets would begin a new band of their order at once.
+        order, start_at = MixedOrder(mixture, 0, Places()), sum(map(len, splits)) // 3
+        batches = (order.read(range(at, at + _BATCH_SEQUENCES))[0] for at in count(start_at, _BATCH_SEQUENCES))
         next(batches)
     with reading.running():
         tokens = sum(len(batch) for batch in islice(batches, _TIMED_BATCHES)) * mixture.seq_len
