@@ -21,7 +21,7 @@ from mome_launch.analysis.records import read_runs
 from mome_launch.inference.scoring import TextChoice, score_model
 from mome_launch.recipes.files import as_arguments, load_recipe, settings_from
 from mome_launch.recipes.listing import recipe_toml
-from mome_launch.reports.comparison import print_comparison
+from mome_launch.reports.comparison import print_comparison, write_comparison_page
 from mome_launch.run.jobs import require_startable
 from mome_launch.run.plan import plan_run
 from runs import CPU, assert_same_bits, losses, metrics, mome, open_session, stored_tensors, train, values_for
@@ -154,6 +154,9 @@ def test_compare_draws_a_branch_from_where_it_left_and_shows_each_source(data, m
     assert cooled["bpb_by_source"]["other"]["mean"] == cooled["bpb"]["mean"] != cooled["bpb_by_source"]["set"]["mean"]
     print_comparison(result)
     assert "bpb on each source" in capsys.readouterr().out
+    assert cooled["curves_by_source"]["other"]["mean"] == [cooled["bpb"]["mean"]]
+    write_comparison_page(tmp_path / "page.html", result)
+    assert "On other" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -163,7 +166,7 @@ def test_compare_draws_a_branch_from_where_it_left_and_shows_each_source(data, m
         (4, {"run__seed": 1}, "run.seed is 1 but was 42"),
         (4, {"train__batch_rows": 5}, "train.batch_rows is 5 but was 11"),
         (4, {"train__cooldown": 3, "optim__head_lr": 0.5}, "would jump: optim.head_lr is 0.5 but was 0.004"),
-        (5, {}, "run.branch_from=.*does not exist"),
+        (5, {}, "run.branch_from=.*does not exist.*at steps 4, 6, 8, 10"),
         (10, {}, "is at step 10, and this run would stop at 10. Raise train.steps"),
         (10, {"train__cooldown": 3}, "has cooled down already.*such as .*step-6"),
         (4, {"train__cooldown": 3, "run__branch_from": ""}, "train.cooldown is for a branch"),
@@ -199,6 +202,11 @@ def test_only_branches_of_like_trunks_are_seeds_of_one_experiment(data, mix, tmp
         train(data, tmp_path / f"trunk{seed}", run__seed=seed, run__stop_after=4, **TRUNK | mix(*weights))
         branch(data, tmp_path / f"trunk{seed}", 4, tmp_path / f"cooled/{seed}", train__cooldown=1, **mix(1, 0))
     assert [group["seeds"] for group in compare_runs(read_runs([tmp_path / "cooled"]))["groups"]] == [[0, 1], [2]]
+
+
+def test_a_branch_needs_a_folder_of_its_own_also_to_be_planned(data, trunk):
+    with pytest.raises(SettingsError, match=r"give the branch a run.dir of its own"):
+        plan_run("tiny", values_for(data, trunk, run__branch_from=trunk / "checkpoints/step-4", **TRUNK))
 
 
 def test_a_resume_refuses_other_shares_and_points_to_a_branch(data, mix, trunk):

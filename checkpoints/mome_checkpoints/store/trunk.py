@@ -28,12 +28,19 @@ def open_trunk(run: RunFolder, branch_from: str) -> Trunk:
             return Trunk(checkpoint, branch_from, str(checkpoint.folder))
         trunk = Trunk(Checkpoint.open(run.trunk), **json.loads((run.trunk / _ORIGIN).read_bytes()))
     except CheckpointError as error:
-        raise CheckpointError(f"run.branch_from={branch_from}: {error}") from error
+        raise CheckpointError(f"run.branch_from={branch_from}: {error}{_other_choices(branch_from)}") from error
     if not names_the_trunk(branch_from, trunk.named, trunk.origin):
         raise CheckpointError(
             f"run.branch_from={branch_from}, but {run.path} was branched from {trunk.origin}; set another run.dir."
         )
     return trunk
+
+
+def _other_choices(branch_from: str) -> str:
+    """Return a sentence on what could be named in place of a path that gives no checkpoint."""
+    if steps := RunFolder(Path(branch_from).expanduser().parent.parent).steps():
+        return f" That run has checkpoints at steps {', '.join(map(str, steps))}."
+    return " To start from an export's weights, use run.init_from."
 
 
 def names_the_trunk(branch_from: str, named: str, origin: str) -> bool:

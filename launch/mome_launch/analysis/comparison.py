@@ -16,6 +16,7 @@ from megatron_mome.settings.schema import Settings
 from megatron_mome.settings.values import as_text
 from mome_launch.analysis.paper import paper_match
 from mome_launch.analysis.records import RunRecord
+from mome_launch.run.preflight import SOURCE_BPB
 
 _CURVE_POINTS = 100
 _MOST_KEYS_IN_A_LABEL = 3
@@ -115,6 +116,7 @@ def _labels(groups: Sequence[Sequence[RunRecord]], papers: Sequence[dict[str, An
 def _described(group: Sequence[RunRecord]) -> dict[str, Any]:
     first = group[0]
     config, tokens = first.config, first.step * first.step_tokens
+    sources = [name for name in first.sources if all(name in run.sources for run in group)]
     return {
         "model": describe(config),
         "runs": [run.name for run in group],
@@ -128,14 +130,14 @@ def _described(group: Sequence[RunRecord]) -> dict[str, Any]:
         "tokens": tokens,
         "flops": tokens * flops_per_token(config),
         "bpb": _spread([run.last("val_bpb") for run in group]),
-        "bpb_by_source": {
-            name: _spread([run.bpb_by_source.get(name) for run in group]) for name in first.bpb_by_source
-        },
+        "mix": first.settings["data.mix"],
+        "bpb_by_source": {name: _spread([run.last(SOURCE_BPB + name) for run in group]) for name in sources},
         "core": _spread([run.last("core") for run in group]),
         "core_items": first.settings["eval.core_items"],
         # The median leaves out compilation.
         "tokens_per_s": _spread([float(np.nanmedian(run.metrics["tokens_per_s"])) for run in group]),
         "curves": {metric: _curve(group, metric) for metric in ("val_bpb", "loss")},
+        "curves_by_source": {name: _curve(group, SOURCE_BPB + name) for name in sources},
     }
 
 

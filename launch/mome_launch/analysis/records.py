@@ -1,6 +1,7 @@
 """What finished and unfinished runs have written down."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,6 @@ class RunRecord:
     config: ModelConfig
     metrics: dict[str, np.ndarray]  # a value for each step up to the checkpoint's; NaN where there is none
     history: tuple[str, ...]  # the settings that it learned under before they changed on a resume
-    bpb_by_source: dict[str, float | None]  # of a mixture, at the checkpoint's step
     branch: Branch | None  # whose metrics begin after its step
 
     @property
@@ -48,9 +48,14 @@ class RunRecord:
     def experiment(self) -> dict[str, Any]:
         return experiment(self.settings, self.config)
 
+    @property
+    def sources(self) -> list[str]:
+        """The names of a mixture's data sets that have been scored."""
+        return [key.removeprefix(SOURCE_BPB) for key in self.metrics if key.startswith(SOURCE_BPB)]
+
     def last(self, metric: str) -> float | None:
         """Return a metric at the checkpoint's own step, so that it belongs to the tokens that stand beside it."""
-        value = self.metrics[metric][-1]
+        value = self.metrics[metric][-1] if metric in self.metrics else np.nan
         return None if np.isnan(value) else float(value)
 
 
@@ -68,7 +73,7 @@ def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
         if checkpoint.folder.resolve() not in found:
             records = checkpoint.folder.resolve().parent.parent / METRICS
             branch = Branch.recorded_in(checkpoint)
-            metrics, history, last = _read_metrics(records, branch.step if branch else 0, checkpoint.provenance.step)
+            metrics, history = _read_metrics(records, branch.step if branch else 0, checkpoint.provenance.step)
             found[checkpoint.folder.resolve()] = RunRecord(
                 name=str(path),
                 checkpoint=checkpoint,
@@ -76,7 +81,6 @@ def read_runs(names: Sequence[str | Path]) -> list[RunRecord]:
                 config=checkpoint.provenance.config,
                 metrics=metrics,
                 history=history,
-                bpb_by_source={key.removeprefix(SOURCE_BPB): last[key] for key in last if key.startswith(SOURCE_BPB)},
                 branch=branch,
             )
     return list(found.values())
@@ -92,8 +96,8 @@ def _runs_in(path: Path) -> list[Path]:
     return runs or [path]
 
 
-def _read_metrics(path: Path, first: int, step: int) -> tuple[dict[str, np.ndarray], tuple[str, ...], dict[str, Any]]:
-    """Return the metrics and history of a run that began after step `first`, up to `step`, and that step's record.
+def _read_metrics(path: Path, first: int, step: int) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+    """Return the metrics and history of a run that began after step `first`, up to `step`.
 
     A resumed run takes the later steps again.
     """
@@ -101,15 +105,17 @@ def _read_metrics(path: Path, first: int, step: int) -> tuple[dict[str, np.ndarr
         raise CheckpointError(f"{path} is missing or empty. Give a run that was trained, or use `mome eval`.")
     table = np.full((step, len(_METRICS)), np.nan)
     history: list[str] = []
-    record: dict[str, Any] = {}
+    of_sources: dict[str, np.ndarray] = defaultdict(lambda: np.full(step, np.nan))
     for values, record in _lines(path, step):
         steps_before = int(values[0]) - 1
         table[steps_before] = values
+        for key in filter(lambda key: key.startswith(SOURCE_BPB), record):
+            of_sources[key][steps_before] = record[key]
         history += [f"{key}={value} up to step {steps_before}" for key, value in record["changed_from"].items()]
     if missing := (first + 1 + np.flatnonzero(np.isnan(table[first:, 0]))).tolist():
         raise CheckpointError(f"{path} lacks step {missing[0]} of the checkpoint's {step}; restore the whole file.")
     table[np.isinf(table)] = np.nan
-    return dict(zip(_METRICS, table.T, strict=True)), tuple(history), record
+    return dict(zip(_METRICS, table.T, strict=True)) | of_sources, tuple(history)
 
 
 def _lines(path: Path, last_step: int) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:

@@ -27,11 +27,15 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
     own = run.latest()
     if own and own.provenance.branch:
         return _over_the_trunks(values, own, own.provenance.branch["step"])
-    if values.get("run.branch_from") and not own:
+    if values.get("run.branch_from"):
+        if own:
+            raise SettingsError(
+                f"run.dir={run.path} holds a run that is no branch; give the branch a run.dir of its own."
+            )
         trunk = open_trunk(run, values["run.branch_from"]).checkpoint
         return _over_the_trunks(values, trunk, trunk.provenance.step)
     if values.get("train.cooldown"):
-        raise SettingsError("train.cooldown is for a branch; add run.branch_from, and a run.dir of its own.")
+        raise SettingsError("train.cooldown is for a branch; add run.branch_from and a new run.dir.")
     return _of_the_facts(values) | _of_the_model(values, own) | dict(values)
 
 

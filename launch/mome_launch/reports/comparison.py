@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_mome.settings.values import as_text
 from mome_launch.reports.page import Picture, write_page
 from mome_launch.reports.sheets import BLANK, Sheet, print_sheets, visible
 
@@ -18,6 +19,7 @@ _AXES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds in training s
 # Once matplotlib's colours run out, lines take the next dashes.
 _COLOURS = 10
 _DASHES = ("-", "--", ":")
+_MOST_SOURCES = 12  # that get a picture
 
 
 def print_comparison(result: dict[str, Any]) -> None:
@@ -76,7 +78,8 @@ def _scores(groups: Sequence[Group]) -> Sheet:
 def _sources(groups: Sequence[Group]) -> Sheet:
     names = dict.fromkeys(name for group in groups for name in group["bpb_by_source"])
     rows = [[name, *(_spread(group["bpb_by_source"].get(name)) for group in groups)] for name in names]
-    return Sheet("bpb on each source", ["source", *(group["label"] for group in groups)], rows)
+    notes = [f"{group['label']}: data.mix={as_text(group['mix'])}" for group in groups if group["mix"]]
+    return Sheet("bpb on each source", ["source", *(group["label"] for group in groups)], rows, notes)
 
 
 def _caveats(group: Group) -> Iterator[str]:
@@ -107,7 +110,9 @@ def _differences(groups: Sequence[Group]) -> Sheet:
     for group in others:
         against = group["against_baseline"]
         rows += [[group["label"], name, *_verdict(against[key])] for key, name in _SCORES.items() if against[key]]
-        if not against["same_validation"]:
+        if not against["same_validation"] and group["mix"]:
+            notes.append(f"{group['label']}: its mixture differs, so only its bpb on each source compares.")
+        elif not against["same_validation"]:
             notes.append(f"{group['label']}: validated on other text, so its bpb does not compare.")
     if rows:
         notes.insert(0, "An interval is Student's: over pairs if both groups have the same seeds, else Welch's.")
@@ -133,23 +138,40 @@ def _spread(spread: dict[str, Any] | None, form: str = ".4f") -> str:
 
 def _pictures(groups: Sequence[Group]) -> Iterator[Picture]:
     for key, axis_name in _AXES.items():
-        yield Picture(f"Against {axis_name}: the mean over seeds, and their range", _curves(groups, key, axis_name))
+        yield Picture(f"Against {axis_name}: the mean over seeds, and their range", _curves(groups, key))
+    for source in list(dict.fromkeys(name for group in groups for name in group["curves_by_source"]))[:_MOST_SOURCES]:
+        curves = [group["curves_by_source"].get(source) for group in groups]
+        yield Picture(f"On {source}", _drawn(groups, curves, "tokens", "validation bpb", marker="."))
     if any(group["bpb"] for group in groups):
         yield Picture("At the last step: each seed, and the mean", _last_scores(groups))
 
 
-def _curves(groups: Sequence[Group], axis_key: str, axis_name: str) -> "Figure":
+def _curves(groups: Sequence[Group], axis_key: str) -> "Figure":
     """Draw validation scores or, if some group has too few of them for a line, training losses."""
     validated = all(len(group["curves"]["val_bpb"]["mean"]) > 1 for group in groups)
     metric, metric_name = ("val_bpb", "validation bpb") if validated else ("loss", "training loss")
+    curves = [group["curves"][metric] for group in groups]
+    return _drawn(groups, curves, axis_key, metric_name, marker="." if validated else "")
+
+
+def _drawn(
+    groups: Sequence[Group], curves: Sequence[dict[str, Any] | None], axis_key: str, metric_name: str, marker: str
+) -> "Figure":
+    """Draw each group's curve, if it has one. Against tokens, a dotted line shows where a branch left its trunk."""
     figure, axes = _new_plot()
-    for index, group in enumerate(groups):
-        curve, colour = group["curves"][metric], f"C{index}"
-        dashes = _DASHES[index // _COLOURS % len(_DASHES)]
-        axes.plot(curve[axis_key], curve["mean"], dashes, marker="." if validated else "", color=colour, linewidth=1.3)
+    lines, labels = [], []
+    for index, (group, curve) in enumerate(zip(groups, curves, strict=True)):
+        if curve is None:
+            continue
+        colour, dashes = f"C{index}", _DASHES[index // _COLOURS % len(_DASHES)]
+        lines += axes.plot(curve[axis_key], curve["mean"], dashes, marker=marker, color=colour, linewidth=1.3)
+        labels.append(visible(group["label"]))
         axes.fill_between(curve[axis_key], curve["min"], curve["max"], color=colour, alpha=0.2, linewidth=0)
-    axes.legend(axes.lines, [visible(group["label"]) for group in groups], frameon=False, fontsize=8)
-    axes.set(xlabel=axis_name, ylabel=metric_name)
+        if group["branch"] and axis_key == "tokens":
+            left_at = group["branch"]["step"] * group["tokens"] / group["step"]
+            axes.axvline(left_at, color=colour, linestyle=":", linewidth=0.8)
+    axes.legend(lines, labels, frameon=False, fontsize=8)
+    axes.set(xlabel=_AXES[axis_key], ylabel=metric_name)
     return figure
 
 

@@ -4,4 +4,5 @@ from typing import Any
 
 
 def describe_source(use: dict[str, Any]) -> str:
-    return f"{use['name']}: {use['share']:.1%} of a batch; {use['tokens']:,} tokens, {use['epochs']:.3g} epochs"
+    read = f"{use['tokens']:,} tokens by the last step, {use['epochs']:.3g} epochs"
+    return f"{use['name']}: {use['share']:.1%} of a batch; {read}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from megatron_mome.settings.build import parse_values
+from megatron_mome.settings.data import MIX
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
 from mome_launch.recipes.files import load_recipe, one_recipe, settings_from
@@ -63,6 +64,8 @@ def check_start(run: Run, ranks: int) -> tuple["RunFolder", "Corpus", "Start"]:
 def _parse(sweep: str) -> tuple[str, list[str]]:
     key, _, listed = sweep.partition("=")
     key, values = key.replace("-", "_"), listed.split(",")
+    if key == MIX:
+        raise SettingsError(f"--sweep cannot tell one {MIX} from the next; give each mixture a command of its own.")
     if not all(values):
         raise SettingsError(f"--sweep {sweep} lacks a value; write it like run.seed=42,43,44.")
     if len({parse_values({key: value})[key] for value in values}) < len(values):
