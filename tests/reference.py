@@ -118,6 +118,22 @@ def attention(weights, prefix, u, first, rows, kind, window, config, neighbours)
     return torch.cat(heads, 1) @ weights[prefix + "output"].T
 
 
+def with_copies(weights, x, tokens, out, config):
+    """Log-probabilities in which the head weighs 1, and each recent token the exponential of its score."""
+    scorer = x @ weights["copy_head.scorer"].T + weights["copy_head.scorer.bias"]
+    mixed = []
+    for now, (head, numbers) in enumerate(zip(out.softmax(1), scorer, strict=True)):
+        places = range(max(0, now + 1 - config.copy_window), now + 1)
+        features = []
+        for place in places:
+            matches = [n <= place and tokens[place - n : place] == tokens[now + 1 - n : now + 1] for n in (1, 2, 3)]
+            features.append([-math.log(now - place + 1), 1, *matches])
+        scores = torch.tensor(features, dtype=torch.float64) @ (numbers + torch.tensor([0, -6, 2, 2, 2]))
+        weight = head.index_add(0, torch.tensor([tokens[place] for place in places]), scores.exp())
+        mixed.append((weight / weight.sum()).log())
+    return torch.stack(mixed)
+
+
 def logits(weights, tokens, rows, config, neighbours=False):
     """For one sequence of tokens, which read the table rows `rows`. The authors' Llama rotates `neighbours`."""
     nanochat = config.backbone.name == "nanochat"
@@ -141,6 +157,10 @@ def logits(weights, tokens, rows, config, neighbours=False):
         elif kind == "engram":
             own_rows = engram_rows(weights, tokens, config.memory_layers.index(layer), config)
             x = x + engram(weights, block + "memory.", x, own_rows, config)
+        elif kind == "ngram":
+            read = weights["table"][engram_rows(weights, tokens, config.memory_layers.index(layer), config), 0]
+            gates = 2 * (normed(x, block + "attention_gain") @ weights[block + "memory.gate"].T).sigmoid()
+            x = x + torch.einsum("tr,trc->tc", gates, read)
         elif kind == "bigram" or (kind == "mome" and config.memory.injection == "hidden"):
             u, heads = normed(x, block + "attention_gain"), config.heads if kind == "bigram" else config.kv_heads
             read = [memory(weights, block + "memory.", u, first, None, head, rows, config) for head in range(heads)]
@@ -156,8 +176,10 @@ def logits(weights, tokens, rows, config, neighbours=False):
             gate = y @ weights[dense + "swish"].T
             up = weights[dense + "table"][rows, 0] if kind == "stem" else y @ weights[dense + "up"].T
             x = x + (gate * gate.sigmoid() * up) @ weights[dense + "down"].T
-    out = normed(x, "final_gain") @ weights["tied_embedding" if config.tied else "head"][: config.vocab_size].T
-    return 15 * torch.tanh(out / 15) if nanochat else out
+    x = normed(x, "final_gain")
+    out = x @ weights["tied_embedding" if config.tied else "head"][: config.vocab_size].T
+    out = 15 * torch.tanh(out / 15) if nanochat else out
+    return with_copies(weights, x, tokens.tolist(), out, config) if config.copy_window else out
 
 
 def muon_step(weight, grad, state, lr, momentum, decay):

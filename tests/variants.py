@@ -13,6 +13,7 @@ from megatron_mome.model.built_in import (
     GroupedIndexer,
     Llama,
     MoME,
+    NgramEmbedding,
     PerLayerEmbedding,
     Qwen3,
     RandomRouter,
@@ -36,6 +37,7 @@ ENGRAM_WITH_CONVOLUTION = {
     "indexer": EngramIndexer(hash_heads=2, rows_per_head=90, canonical=False),
     "memory_at": (0, 1),
 }
+NGRAM = {"memory": NgramEmbedding(), "indexer": EngramIndexer(hash_heads=1, rows_per_head=70), "memory_at": (0, 2)}
 VARIANTS = {
     "mome": {},
     "windows": {"memory": None, "windows": "SL"},
@@ -48,8 +50,10 @@ VARIANTS = {
     "bigram": {"memory": BigramEmbedding(), "indexer": BigramIndexer(bigram_factor=2)},
     "engram": {"memory": Engram(row_width=5), "indexer": EngramIndexer(orders=4, hash_heads=2, rows_per_head=50)},
     "engram_convolution": LLAMA | ENGRAM_WITH_CONVOLUTION,
+    "ngram_copy_head": NGRAM | {"copy_window": 24},
     "ple": LLAMA | {"memory": PerLayerEmbedding()},
     "llama": LLAMA | {"memory": None},
+    "llama_copy_head": LLAMA | {"memory": None, "copy_window": 100},
     "llama_mome": LLAMA | {"router": ValueRouter(), "memory": MoME(slots=5, top_k=1), "tied": True},
     "llama_stem": LLAMA | {"memory": Stem()},
     "qwen3": QWEN3 | {"memory": None},

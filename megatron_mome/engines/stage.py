@@ -11,7 +11,7 @@ from megatron_mome.backend import Backend
 from megatron_mome.model.boundaries import Boundaries
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.extra_loss import WithLoss
-from megatron_mome.model.loss import SummedLoss, judge, token_losses
+from megatron_mome.model.loss import SummedLoss, VocabularyGroups, judge, token_losses
 from megatron_mome.model.memory_layer import Lookup
 from megatron_mome.model.ops import Ops
 from megatron_mome.model.output import Output
@@ -39,6 +39,7 @@ class MicroBatch(NamedTuple):
     totals: StepTotals | None  # None in evaluation
     few_targets: bool  # whether the head is worth running on the scored tokens alone
     wants_verdicts: bool  # whether to return `judge`'s verdicts in place of losses
+    groups: VocabularyGroups | None = None  # within which training scores the targets; None for the whole vocabulary
 
 
 # Yields this rank's micro-batches, with lookups for the given layers.
@@ -118,7 +119,7 @@ class Stage(Transformer):
         if not training:
             losses = token_losses(*arguments, log_copied=log_copied)  # [tokens]
             return losses if copy_cost is None else losses + copy_cost
-        total = SummedLoss.apply(*arguments, log_copied)
+        total = SummedLoss.apply(*arguments, log_copied, batch.groups)
         if copy_cost is not None:
             total = total + copy_cost.sum()
         return total / max(batch.scored_tokens, 1)

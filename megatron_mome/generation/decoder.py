@@ -59,7 +59,8 @@ class Decoder:
                 module.join_in_place()
         config = model.config
         windows = [config.window(layer) or length for layer in range(config.layers)]
-        capacity = min(length, max(*windows, WINDOW, config.indexer.history, config.memory_reach) + _PREFILL_TOKENS)
+        reach = max(*windows, WINDOW, config.indexer.history, config.memory_reach, config.copy_reach)
+        capacity = min(length, reach + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._graph: torch.cuda.CUDAGraph | None = None

@@ -10,13 +10,13 @@ from torch import Tensor
 from .bank import FIELDS, Bank, fields_of
 from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, pooled
 from .bank_codes import KEY_WIDTH, span_starts
-from .bank_copies import Copies
 from .bank_search import cut_nearby
 from .bank_weights import BankLayer, bank_embedding, projection
 from .bank_window import Window, window_of
 from .boundaries import Boundaries
 from .cache import Cache, layer_of_bank_read
 from .config import ModelConfig
+from .copies import Copies
 from .extra_loss import WithLoss
 from .ops import Ops, norm
 from .weights import ZERO, Constant, Linear, Weight

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .indexer import NO_TOKEN
 
 # The position of padding, and of an empty place in a cache. It lies after every real token, so none of them sees it.
 NOWHERE = 2**30
@@ -114,6 +117,12 @@ class Boundaries:
             return keys
         same_document = self.documents[:, keys[0]] == self.of_queries(self.documents)[..., None]
         return torch.where(same_document, keys, -1)
+
+    def last_tokens(self, tokens: Tensor, count: int) -> Tensor:
+        """Return the ids at `last_keys`, or NO_TOKEN where there is no key, given the keys' tokens [batch, keys]."""
+        # A key of -1 becomes the place of the NO_TOKEN that is put in front.
+        places = (self.last_keys(count) + 1).expand(len(tokens), -1, -1)
+        return F.pad(tokens.long(), (1, 0), value=NO_TOKEN).gather(1, places.flatten(1)).view(places.shape)
 
     def _search_keys(self, queries: slice, count: int) -> Tensor:
         gaps = self.gaps(queries).long()

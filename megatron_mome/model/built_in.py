@@ -10,6 +10,7 @@ from .indexer_identity import IdentityIndexer
 from .memory_bigram import BigramEmbedding
 from .memory_engram import Engram
 from .memory_mome import MoME
+from .memory_ngram import NgramEmbedding
 from .memory_ple import PerLayerEmbedding
 from .memory_stem import Stem
 from .memory_value import ValueEmbedding
@@ -29,6 +30,7 @@ __all__ = [
     "Llama",
     "MoME",
     "Nanochat",
+    "NgramEmbedding",
     "PerLayerEmbedding",
     "Qwen3",
     "RandomRouter",

@@ -1,8 +1,8 @@
 """What decoding keeps from one pass to the next.
 
 All of it is stored like attention's keys, with an entry for each position, so that beams reorder and crop it alike.
-After the blocks' own layers, a cache has one for the indexer's tokens, one for each read of the bank, and one for each
-state of each memory layer.
+After the blocks' own layers, a cache has one for the indexer's tokens, one for each read of the bank, one for each
+state of each memory layer, and one for the copy head's tokens.
 """
 
 from typing import Protocol
@@ -37,8 +37,12 @@ def layer_of_bank_read(config: ModelConfig, layer: int) -> int:
     return config.layers + 1 + config.bank_layers.index(layer)
 
 
-def layer_count(config: ModelConfig) -> int:
+def layer_of_copy_head(config: ModelConfig) -> int:
     return _first_state_layer(config) + len(_states(config))
+
+
+def layer_count(config: ModelConfig) -> int:
+    return layer_of_copy_head(config) + (1 if config.copy_window else 0)
 
 
 def _first_state_layer(config: ModelConfig) -> int:

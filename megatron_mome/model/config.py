@@ -14,6 +14,7 @@ from .router import Router
 # The fields that hold a part, with their kinds.
 PART_FIELDS: dict[str, type[Part]] = {"backbone": Backbone, "memory": Memory, "router": Router, "indexer": Indexer}
 NO_MEMORY = "none"
+LONGEST_MATCH = 3  # that the copy head tells apart, in tokens
 _VOCAB_MULTIPLE = 64
 
 
@@ -34,6 +35,7 @@ class ModelConfig:
     rope_base: float = 10_000.0
     rope_scaling: tuple[float, ...] = ()  # Llama 3's factor, low and high frequency factors, and original context
     document_mask: bool = False  # whether it was trained with packed documents kept apart, and so is scored that way
+    copy_window: int = 0  # the last tokens that the copy head can point at; 0: the model has no such head
 
     backbone: Backbone = field(default_factory=Nanochat)
     memory: Memory | None = None
@@ -135,6 +137,11 @@ class ModelConfig:
     def memory_reach(self) -> int:
         """The farthest that any of `memory_states` looks back."""
         return max(self.memory_states.values(), default=0)
+
+    @property
+    def copy_reach(self) -> int:
+        """The farthest that the copy head looks back: to its oldest candidate, and to the match before that."""
+        return self.copy_window - 1 + LONGEST_MATCH if self.copy_window else 0
 
     @property
     def slots(self) -> int:

@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .attend import plan_attention
-from .bank_copies import Copies
 from .boundaries import NOWHERE, Boundaries
 from .cache import layer_count
 from .config import ModelConfig
+from .copies import Copies
 from .init import initialise, table_weight
 from .layer import Layer, named_weights
 from .ops import PLAIN_OPS
@@ -39,7 +39,7 @@ class MomeConfig(PretrainedConfig):
 
 @dataclass
 class MomeModelOutput(BaseModelOutputWithPast):
-    copies: Copies | None = None  # from a bank
+    copies: Copies | None = None  # from a bank or the copy head
 
 
 class MomePreTrainedModel(PreTrainedModel):

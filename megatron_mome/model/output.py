@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .bank_copies import Copies
 from .config import ModelConfig
+from .copies import Copies
 from .loss import cap_logits
 
 
@@ -18,7 +18,7 @@ class Output:
     config: ModelConfig
     hidden: Tensor  # [..., width]: the head's input or, from a piece without the last norm, the state so far
     head: Callable[[Tensor], Tensor] | None = None
-    copies: Copies | None = None  # the tokens that a bank offers in place of the head's prediction
+    copies: Copies | None = None  # the tokens that a bank or the copy head offers in place of the head's prediction
     embedded: Tensor | None = None  # the normed embedding, if the next piece's blocks read it
     extra_loss: Tensor | None = None  # [2]: see `extra_loss.summed`
     states: list[Tensor] = field(default_factory=list)  # each block's input, if that was asked for

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .boundaries import Boundaries
 from .config import ModelConfig
-from .indexer import GROUPS, NO_TOKEN
+from .indexer import GROUPS
 
 # Memory layers in which a token reads the same rows.
 Layers = tuple[int, ...]
@@ -52,6 +52,4 @@ def _window(ids: Tensor, history: int, boundaries: Boundaries | None) -> Sequenc
     """Return the queries' ids [batch, queries], and then the `history` ids before each, nearest first."""
     if not history:
         return (ids,)
-    keys = (boundaries or Boundaries.of(ids)).last_keys(history + 1).expand(len(ids), -1, -1)
-    recent = ids.gather(1, keys.clamp(min=0).flatten(1)).view(keys.shape).masked_fill(keys < 0, NO_TOKEN)
-    return recent.unbind(-1)
+    return (boundaries or Boundaries.of(ids)).last_tokens(ids, history + 1).unbind(-1)

@@ -16,6 +16,7 @@ from .block import Block
 from .boundaries import Boundaries
 from .cache import Cache, keep, layer_of_tokens
 from .config import ModelConfig
+from .copy_head import CopyHead
 from .experts import MixtureOfExperts
 from .init import table_weight
 from .layer import Declared, Layer, declarations
@@ -69,6 +70,7 @@ class Transformer(Layer):
             self.declare(backbone.norm_weights(config, "final"))
             if not config.tied:
                 self.declare({"head": Linear(vocab_shape, start=backbone.head_start(config), group="head")})
+        self.copy_head = CopyHead(config, ops) if piece.has_head and config.copy_window else None
 
     @property
     def device(self) -> torch.device:
@@ -207,6 +209,8 @@ class Transformer(Layer):
         if config.bank:
             x, copies = self.reads()[-1](x, tokens, boundaries, cache, use)
         hidden = config.backbone.norm(self, "final", x).to(x.dtype)
+        if self.copy_head is not None:
+            copies = self.copy_head(hidden, tokens, boundaries, cache)
         return Output(config, hidden=hidden, head=self._head, copies=copies, extra_loss=extra_loss, states=states)
 
     def lookups(

@@ -22,7 +22,7 @@ _SIZES = {
     f"model.{name}": name
     for name in (
         *("layers", "width", "head_dim", "heads", "kv_heads", "hidden", "tied"),
-        *("norm_eps", "windows", "max_positions", "rope_base"),
+        *("norm_eps", "windows", "max_positions", "rope_base", "copy_window"),
     )
 }
 _BANK = {"bank.mode": "bank"} | {f"bank.{name}": f"bank_{name}" for name in ("entries", "length", "search", "probes")}
@@ -100,6 +100,8 @@ def describe(config: ModelConfig) -> str:
         phrases.append("no memory")
     if config.bank:
         phrases.append(f"a {config.bank} bank of {config.bank_entries:,} entries")
+    if config.copy_window:
+        phrases.append("a copy head")
     if config.experts:
         phrases.append(f"{config.experts_per_token} of {config.experts} experts")
     return ", ".join(phrases)

@@ -22,6 +22,11 @@ def check_combinations(settings: Settings) -> None:
     has_memory = settings.memory.kind != "none" or settings.bank.mode != "none"
     if train.freeze == "backbone" and not has_memory:
         raise SettingsError("train.freeze=backbone with memory.kind=none leaves nothing to train; add a memory.")
+    if model.copy_window and settings.bank.mode != "none":
+        raise SettingsError(
+            f"model.copy_window={model.copy_window} cannot go with bank.mode={settings.bank.mode}, whose last read "
+            "takes the copy head's place; use model.copy_window=0."
+        )
     if 0 < moe.experts < moe.top_k:
         raise SettingsError(f"moe.top_k={moe.top_k} exceeds moe.experts={moe.experts}; lower it or add experts.")
     if moe.experts and (moe.width % 8 or model.width % 8):

@@ -46,6 +46,7 @@ class ModelSettings:
     rope_scaling: tuple[float, ...] = setting(
         (), "Llama 3's factor, low and high frequency factors and first context, such as [8, 1, 4, 8192]"
     )
+    copy_window: int = setting(0, "The last tokens that a copy head can point at; 0 has no such head", most=4096)
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class TrainSettings:
     )
     freeze: Literal["none", "backbone"] = setting("none", "backbone trains only the memory and the bank's reads")
     recompute: bool = setting(False, "Keep only each block's input, and run the block again in the backward pass")
+    softmax_groups: int = setting(
+        1, "Above 1, a step deals the vocabulary into random groups, and scores a target within its own", 1, most=256
+    )
+    full_softmax: float = setting(0.1, "Share of the steps, at the end, that score the whole vocabulary", most=1)
 
 
 @dataclass(frozen=True)

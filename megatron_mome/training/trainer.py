@@ -27,6 +27,7 @@ from megatron_mome.tables.optimizer import TABLE_OPTIMIZERS
 from megatron_mome.training.batches import Batch, Batcher
 from megatron_mome.training.build import build_engine, build_tables, build_working_sets
 from megatron_mome.training.hook import Hook
+from megatron_mome.training.softmax_groups import draw_groups
 
 
 class Trainer:
@@ -174,6 +175,7 @@ class Trainer:
     def _micro_batches(self, batch: Batch, totals: StepTotals | None, layers: range) -> Iterator[MicroBatch]:
         """Yield the micro-batches for some layers. Each copies its table rows only when its turn comes."""
         loss_scale = 0.0 if totals is None else 1 / max(batch.scored_tokens, 1)
+        groups = None if totals is None else draw_groups(self.settings, self.config, self.steps_done, self.backend)
         for index in range(len(batch.inputs)):
             annotations = {name: values[index] for name, values in batch.annotations.items()}
             yield MicroBatch(
@@ -187,6 +189,7 @@ class Trainer:
                 totals=totals,
                 few_targets=batch.few_targets,
                 wants_verdicts=batch.branches is not None,
+                groups=groups,
             )
 
     def _lookups(self, batch: Batch, index: int, layers: range) -> dict[int, Lookup]:

@@ -53,6 +53,7 @@ MODELS = {
     # Steps read few of its rows, so most of them lag.
     "rare": {"memory__rows": "bigram", "memory__bigram_factor": 30},
     "engram": ENGRAM,
+    "speedrun": {"memory__kind": "ngram", "model__copy_window": 20, "train__softmax_groups": 7},
     "ple": {"model__backbone": "llama", "memory__kind": "ple"},
     "content": BANK | {"bank__mode": "content"},
     "slot": BANK | {"bank__mode": "slot", "memory__kind": "none"},
@@ -98,6 +99,8 @@ CASES = {
         "plugin slots micro1",
         "plugin zero3",
         "engram zero3 micro1",
+        "speedrun pipeline2 *",
+        "speedrun zero3 micro1",
         "token zero3",
         "grouped zero2 slots",
         "frozen recompute",

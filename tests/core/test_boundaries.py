@@ -59,7 +59,8 @@ def test_a_windows_memory_is_linear_in_the_length(with_documents):
 
 
 @pytest.mark.parametrize(
-    "name", ["mome", "windows", "experts_bigram_rows", "bigram", "engram_convolution", "content_bank"]
+    "name",
+    ["mome", "windows", "experts_bigram_rows", "bigram", "engram_convolution", "ngram_copy_head", "content_bank"],
 )
 def test_packed_documents_equal_the_documents_alone(name):
     model = random_model(**(VARIANTS | BANKS)[name])

@@ -72,7 +72,8 @@ def one_at_a_time(task, index, tokenizer, logits_of, longest):
 
 
 @pytest.mark.parametrize(
-    "name", ["experts_bigram_rows", "windows", "qwen3_mome", "engram_convolution", "content_bank", *FOREIGN]
+    "name",
+    ["experts_bigram_rows", "windows", "qwen3_mome", "engram_convolution", "ngram_copy_head", "content_bank", *FOREIGN],
 )
 def test_batches_with_shared_prompts_score_as_single_passes_do(name, data):
     tokenizer = Tokenizer.load(data / "tokenizer.json")

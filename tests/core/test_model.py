@@ -38,6 +38,8 @@ def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeyp
     model = random_model(**changes)
     config = model.config
     tokens, targets = torch.randint(101, (2, 8 if length == 37 else 1, length), generator=torch.manual_seed(1))
+    if config.copy_window:  # It needs repeats, of every length that it tells apart.
+        tokens, targets = tokens % 3, targets % 5
     targets[0, -3:] = -1
     weights = {name: value.detach().double().requires_grad_() for name, value in named_weights(model).items()}
     weights |= model.constants
@@ -49,14 +51,17 @@ def test_logits_loss_and_gradients_match_the_definition(changes, length, monkeyp
     expected_loss.backward()
 
     output = model(tokens)
-    total = loss.SummedLoss.apply(
+    log_copied, copy_cost = None, torch.zeros(1)
+    if output.copies is not None:
+        log_copied, copy_cost = output.flat().copies.loss_terms(targets.flatten())
+    total = copy_cost.sum() + loss.SummedLoss.apply(
         output.flat().hidden,
         model.output_matrix,
         targets.flatten(),
         101,
         config.backbone.logit_cap,
         loss.capped_cross_entropy,
-        None,
+        log_copied,
     )
     (total / 7).backward()
 

@@ -24,6 +24,7 @@ LEARNERS = [
     {"memory__kind": "bigram"},
     {"memory__kind": "ple"},
     {"memory__kind": "engram", "memory__row_width": 8, "memory__convolution": True},
+    {"memory__kind": "ngram", "model__copy_window": 32, "train__softmax_groups": 4},
 ]
 
 

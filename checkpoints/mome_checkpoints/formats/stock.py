@@ -54,7 +54,7 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use
 
 def is_stock(config: ModelConfig) -> bool:
     """Return whether transformers has the model's architecture. It lacks a plug-in's, even one that extends ours."""
-    has_extras = config.memory is not None or config.experts or config.bank
+    has_extras = config.memory is not None or config.experts or config.bank or config.copy_window
     return config.backbone.name in ARCHITECTURES and not has_extras
 
 

@@ -1,4 +1,4 @@
-"""The tokens that the bank's last read offers for copying, and how they mix with the head's prediction."""
+"""The tokens that the copy head or a bank offers for copying, and how they mix with the head's prediction."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 class Copies(NamedTuple):
     odds: Tensor  # fp32 [..., 1]: the log-odds of copying, against taking the head's prediction
-    attention: Tensor  # fp32 [..., length]: the share of each token of the entry
+    attention: Tensor  # fp32 [..., length]: the share of each token that is offered
     ids: Tensor  # [..., length]: those tokens
 
     def mixed_with(self, logits: Tensor) -> Tensor:
