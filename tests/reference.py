@@ -120,7 +120,7 @@ def attention(weights, prefix, u, first, rows, kind, window, config, neighbours)
 
 def with_copies(weights, x, tokens, out, config):
     """Log-probabilities in which the head weighs 1, and each recent token the exponential of its score."""
-    scorer = x @ weights["copy_head.scorer"].T + weights["copy_head.scorer.bias"]
+    scorer = x @ weights["copy_head.scorer"].T + weights["copy_head.scorer_bias"]
     mixed = []
     for now, (head, numbers) in enumerate(zip(out.softmax(1), scorer, strict=True)):
         places = range(max(0, now + 1 - config.copy_window), now + 1)

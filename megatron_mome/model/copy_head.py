@@ -15,7 +15,7 @@ from .indexer import NO_TOKEN
 from .layer import Layer
 from .loss import LOG2_E
 from .ops import Ops
-from .weights import ZERO, Linear
+from .weights import ZERO, Linear, Weight
 
 # A candidate's score starts at the first number, and rises by the second for each token that matches.
 _FIRST_SCORE, _FIRST_MATCH_BONUS = -6.0, 2.0
@@ -26,7 +26,8 @@ _NO_CANDIDATE = -1e4
 class CopyHead(Layer):
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__(config, ops)
-        self.declare({"scorer": Linear((LONGEST_MATCH + 2, config.width), start=ZERO, group="head", bias=True)})
+        scorer = Linear((LONGEST_MATCH + 2, config.width), start=ZERO, group="head")
+        self.declare({"scorer": scorer, "scorer_bias": Weight(scorer.shape[:1], start=ZERO, group="vector")})
 
     def forward(self, hidden: Tensor, tokens: Tensor, boundaries: Boundaries, cache: Cache | None) -> Copies:
         """Return the candidates of tokens [batch, seq], given the head's input [batch, seq, width]."""
@@ -37,7 +38,7 @@ class CopyHead(Layer):
         candidates = recent[..., :window]
 
         # The scorer gives a slope over the distance, a score for every candidate, and a bonus for each length of match.
-        slope, score, bonuses = self.scorer(hidden).float().split([1, 1, LONGEST_MATCH], dim=-1)
+        slope, score, bonuses = (self.scorer(hidden).float() + self.scorer_bias).split([1, 1, LONGEST_MATCH], dim=-1)
         by_length = torch.cat([score + _FIRST_SCORE, bonuses + _FIRST_MATCH_BONUS], dim=-1).cumsum(-1)
         log_distances = torch.arange(1, window + 1, device=hidden.device).log()
         scores = by_length.gather(-1, _match_lengths(recent, window)) - slope * log_distances

@@ -10,6 +10,9 @@ from megatron_mome.model.boundaries import Boundaries
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.planning.stage import FP32, PlannedStage, StageShape
 
+# For a candidate of the copy head: its token twice and its match's length in int64, and three numbers in fp32.
+_CANDIDATE_BYTES = 3 * 8 + 3 * FP32
+
 
 def activation_bytes(stage: PlannedStage) -> float:
     """Return what the backward passes need, with the head's logits and the rows on their way between buffers."""
@@ -32,7 +35,9 @@ def activation_bytes(stage: PlannedStage) -> float:
         rows += max(stage.wanted, stage.most_touched)  # on their way to or from their owners
 
     head_gradients = 2 * FP32 * config.padded_vocab * config.width if stage.has_head else 0
-    return stage.itemsize * (stage.micro_tokens * channels + masks + rows * stage.row_size) + head_gradients
+    candidates = _CANDIDATE_BYTES * stage.micro_tokens * config.copy_window if stage.has_head else 0
+    numbers = stage.micro_tokens * channels + masks + rows * stage.row_size
+    return stage.itemsize * numbers + head_gradients + candidates
 
 
 def certain_activation_bytes(stage: StageShape) -> int:

@@ -44,6 +44,7 @@ def test_blocks_with_experts_compile_in_pieces_once(data, tmp_path, counter, cha
         {"model__backbone": "qwen3", "memory__kind": "stem"},
         {"memory__router": "random", "memory__injection": "hidden"},
         {"memory__kind": "engram", "memory__layers": "0,2", "memory__convolution": True},
+        {"memory__kind": "ngram", "model__copy_window": 8, "train__softmax_groups": 4},
         {"memory__kind": "bigram", "bank__mode": "content", "bank__entries": 100},
     ],
     ids=str,

@@ -99,6 +99,16 @@ def test_d12_engram_has_momes_table_and_counts_its_products():
         assert (count_parameters(config), flops_per_token(config)) == (parameters + table + dense, flops + 6 * dense)
 
 
+@pytest.mark.parametrize("size", ["d12", "d24"])
+def test_speedrun_at_the_papers_sizes_adds_its_parts_to_the_base(size):
+    (settings, config), (_, base), (_, small) = map(resolved, (f"{size}_speedrun", f"{size}_base", "speedrun"))
+    assert (config.backbone, config.memory, config.copy_window) == (small.backbone, small.memory, small.copy_window)
+    # Two gates, and the copy head's five numbers with their biases.
+    added = math.prod(config.table_shape) + 2 * config.width + 5 * (config.width + 1)
+    assert count_parameters(config) == count_parameters(base) + added
+    assert settings.data.corpus == "any"
+
+
 @pytest.mark.parametrize("recipe", built_in_recipes())
 def test_a_shape_survives_the_way_through_settings(recipe):
     shape = shape_settings(model_config(load_recipe(recipe, {}), 32768, 2048))

@@ -88,6 +88,7 @@ def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, saved, message):
     [
         ("--train.step 5", "Did you mean train.steps"),
         ("--train.steps", "has no value"),
+        ("--model.copy_window 8 --bank.mode content", "model.copy_window=8 cannot go with bank.mode=content"),
         ("--train.steps 0", "train.steps=0 needs one budget"),
         ("--train.steps 1,000", "train.steps='1,000' must be a whole number"),
         ("--optim.clip nan", "optim.clip='nan'"),

@@ -45,6 +45,8 @@ def experiment(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, An
         "optim.bank_": has_bank,
         "optim.adam": False,
         "optim.max_skips": False,
+        "train.softmax_groups": True,
+        "train.full_softmax": settings["train.softmax_groups"] > 1,
         "moe.balance_": config.experts > 0,
         "bank.": has_bank or bool(settings["bank.path"]),  # a model without a bank can be asked questions too
     }
