@@ -135,7 +135,7 @@ def test_readers_of_a_checkpoint_get_stock_adamws_weights(data, tmp_path, monkey
 
 def test_a_lagging_table_is_never_read_without_its_moments(data, tmp_path):
     train(data, tmp_path, train__steps=2, **RARE_ROWS)
-    (file,) = tmp_path.glob("checkpoints/*/optimizer-*")
+    (file,) = tmp_path.glob("checkpoints/step-2/optimizer-*")
     file.unlink()
     source = open_model(str(tmp_path))
     with pytest.raises(CheckpointError, match=f"{file.name} is missing"):

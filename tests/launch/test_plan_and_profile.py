@@ -160,7 +160,7 @@ def test_a_plan_without_data_has_the_papers_counts_and_says_what_it_assumes(tmp_
 
 def test_a_plan_counts_as_the_run_does(data, tmp_path):
     settings = load_recipe("tiny", values_for(data, tmp_path, train__tokens=1000))
-    plan = make_plan(settings, Dataset(data), cluster_of(1))
+    plan = plan_run("tiny", values_for(data, tmp_path, train__tokens=1000))
     with (tmp_path / "output").open("w") as stream:
         summary = run.train(settings, run.RunFolder(tmp_path), Dataset(data), stream)[1]
     assert all(plan[key] == summary[key] for key in ("parameters", "steps", "epochs"))

@@ -71,14 +71,14 @@ def rank_program(data, folder, layout):
         (folder / "away").rename(file)
 
     # Rank 1 cannot read the batch that it plans during step 3, for which rank 0's thread is already waiting.
-    read, reads = Split.rows, count()
+    read, reads = Split.fill, count()
 
-    def damaged_on_rank_1(split, indices):
+    def damaged_on_rank_1(split, *where):
         if next(reads) == 1 and rank == 1:
             raise DataError("a damaged shard")
-        return read(split, indices)
+        return read(split, *where)
 
-    with mock.patch.object(Split, "rows", damaged_on_rank_1), pytest.raises(DataError if rank == 1 else RuntimeError):
+    with mock.patch.object(Split, "fill", damaged_on_rank_1), pytest.raises(DataError if rank == 1 else RuntimeError):
         train("broken")
     assert gloo_threads() == 0
     assert train("broken")["state"] == "finished"
