@@ -24,6 +24,8 @@ _NO_CANDIDATE = -1e4
 
 
 class CopyHead(Layer):
+    """It goes with the head, so only the last piece of a model has it."""
+
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__(config, ops)
         scorer = Linear((LONGEST_MATCH + 2, config.width), start=ZERO, group="head")
