@@ -50,7 +50,8 @@ class Branch:
         stored = checkpoint.provenance.branch
         if not stored:
             return None
-        return cls(**stored | {"timeline": Inherited(**stored["timeline"]), "places": Places(**stored["places"])})
+        timeline, places = Inherited(**stored["timeline"]), Places(**stored["places"])
+        return cls(stored["origin"], stored["step"], stored["lineage"], timeline, places)
 
     def to_stored(self) -> dict[str, Any]:
         return asdict(self) | {"timeline": self.timeline._asdict()}
