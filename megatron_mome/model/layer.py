@@ -27,6 +27,13 @@ class FixedLinear(nn.Module):
         return F.linear(x, self.weight.to(x.dtype))
 
 
+class BiasedLinear(nn.Linear):
+    """A linear layer whose bias stays in fp32, whatever the type of its matrix."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias.to(input.dtype))
+
+
 class Declared(NamedTuple):
     weight: Weight
     in_memory: bool  # whether it belongs to a memory or the bank, and not to the backbone
@@ -67,7 +74,7 @@ class Layer(nn.Module):
         if weight.group == "fixed":
             self.add_module(name, FixedLinear(inputs, outputs))
             return
-        self.add_module(name, nn.Linear(inputs, outputs, bias=weight.bias))
+        self.add_module(name, BiasedLinear(inputs, outputs) if weight.bias else nn.Linear(inputs, outputs, bias=False))
         if weight.bias:
             self.declared[f"{name}.bias"] = Weight((outputs,), start=ZERO, group="vector")
 

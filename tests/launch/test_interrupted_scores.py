@@ -43,7 +43,7 @@ def test_a_run_that_is_stopped_at_any_point_ends_like_an_unbroken_one(data, scor
             assert not (folder / "metrics.jsonl").exists()
             continue
         last = metrics(folder)[-1]
-        assert RunFolder(folder).steps() == [last["step"]]
+        assert RunFolder(folder).steps() == list(range(1, last["step"] + 1))  # the rates start to fall after step 1
         assert json.loads((folder / "status.json").read_text()) == {"state": "preempted", "step": stopped["step"]}
         reached.append((last["step"], sum(name in last for name in SCORES)))
 

@@ -7,7 +7,7 @@ from runs import losses, train
 UNCAST_BACKBONE = """
 import torch.nn.functional as F
 
-from megatron_mome.model.plugin import ONE, Backbone, Weight
+from megatron_mome.model.plugin import ONE, Backbone, Linear, Weight, by_fan_in
 
 
 def scale(channels):
@@ -16,13 +16,14 @@ def scale(channels):
 
 class Uncast(Backbone, name="uncast"):
     def input_weights(self, config):
-        return {"scale": scale(config.width)}
+        mixer = Linear((config.width, config.width), start=by_fan_in(config.width), group="matrix", bias=True)
+        return {"scale": scale(config.width), "mixer": mixer}
 
     def attention_weights(self, config):
         return super().attention_weights(config) | {"scale": scale(config.head_dim)}
 
     def embed(self, model, x, embedded, positions):
-        return x * model.scale
+        return model.mixer(x) * model.scale
 
     def enter_block(self, block, x, embedded):
         return x * block.attention_gain
