@@ -119,6 +119,24 @@ def test_training_from_s3_survives_an_outage_a_kill_and_a_second_job(bucket, s3,
     assert not any(b"hunter2" in path.read_bytes() for path in [log, *(tmp_path / "first").rglob("*.json*")])
 
 
+@pytest.mark.slow
+def test_a_mixture_from_a_bucket_equals_the_local_one_and_needs_room_for_each_set(bucket, s3, tmp_path):
+    source = write_jsonl(tmp_path / "b.jsonl", make_documents(300)[200:])
+    options = {"seq_len": 23, "shard_bytes": 4 * 48, "max_tokens": SHARDS * 4 * 23, "held_out_bytes": 300}
+    prepare(source, bucket / "other", tokenizer=bucket / "plain", **options)
+
+    def trained(name, root, room):
+        mix = {f"{root}/plain": 2, f"{root}/other": 1}
+        caching = {"data__cache": tmp_path / "cache", "data__cache_gb": room / 1e9}
+        train("", tmp_path / name, data__mix=mix, train__steps=30, model__layers=1, **caching)
+        return losses(tmp_path / name)
+
+    with pytest.raises(DataError, match=r"data.mix: data.cache_gb=.* is too small"):
+        trained("refused", "s3://bucket", LIMIT)
+    assert trained("remote", "s3://bucket", 3 * LIMIT) == trained("local", bucket, 3 * LIMIT)
+    assert cached_bytes(tmp_path / "cache") <= 3 * LIMIT
+
+
 def test_the_next_window_is_fetched_ahead_and_each_shard_once(bucket, s3, cache, tmp_path, monkeypatch):
     local, remote = Dataset(bucket / "plain"), Dataset("s3://bucket/plain/", cache)
     assert remote.fingerprint == local.fingerprint
