@@ -15,6 +15,7 @@ from mome_launch.run.check import compare_with_one_process, record_step
 from runs import open_session, run_ranks, train
 
 DENSE = {"memory__kind": "none", "model__layers": 4, "train__batch_rows": 12, "train__micro_rows": 2}
+DENSE["model__kv_heads"] = 1  # so that whole matrices do not fill three equal slots, and parts are handed over
 
 
 def blocks_of(layers, width):
@@ -146,7 +147,7 @@ def on_three_ranks(data, start, tmp_path_factory):
 @pytest.mark.slow
 def test_a_dense_parameter_costs_a_rank_under_six_bytes_in_bf16(on_three_ranks):
     """Two thirds of the six leave a rank of three, and handovers add a little."""
-    assert 4 <= sum(rank["bytes"] for rank in on_three_ranks) / 3 < 4.5
+    assert 4 <= sum(rank["bytes"] for rank in on_three_ranks) / 3 < 4.6
 
 
 @pytest.mark.slow
