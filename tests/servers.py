@@ -86,17 +86,25 @@ class MlflowServer:
         return _is_listening(self._port)
 
 
-class WandbServer(ThreadingHTTPServer):
-    """Stands in for W&B's server, which is not open source. It has any run up to `last_step`, and keeps `requests`."""
+class _LoopbackServer(ThreadingHTTPServer):
+    """Serves at `url` on a thread, until its `with` block ends."""
 
-    def __init__(self, last_step):
-        super().__init__(("127.0.0.1", 0), _WandbHandler)
-        self.url, self.last_step, self.requests = f"http://127.0.0.1:{self.server_port}", last_step, []
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *error):
         self.shutdown()
         super().__exit__(*error)
+
+
+class WandbServer(_LoopbackServer):
+    """Stands in for W&B's server, which is not open source. It has any run up to `last_step`, and keeps `requests`."""
+
+    def __init__(self, last_step):
+        self.last_step, self.requests = last_step, []
+        super().__init__(_WandbHandler)
 
 
 class _WandbHandler(BaseHTTPRequestHandler):
@@ -131,21 +139,15 @@ def _is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-class WebServer(ThreadingHTTPServer):
+class WebServer(_LoopbackServer):
     """Serves `root`, and serves it as any data set of the Hugging Face Hub too.
 
     `faults` maps a file's name to what its next downloads get: an HTTP status, or "cut" for half of the file.
     """
 
     def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), partial(_Handler, directory=root))
-        self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads, self.faults, self.on_download = [], {}, lambda: None
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def __exit__(self, *error):
-        self.shutdown()
-        super().__exit__(*error)
+        super().__init__(partial(_Handler, directory=root))
 
 
 class _Handler(SimpleHTTPRequestHandler):

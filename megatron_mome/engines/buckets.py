@@ -102,6 +102,11 @@ def deal(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     return owners
 
 
+def deal_largest_first(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """Return the owners of weights that lie in no buckets, as under DeepSpeed."""
+    return deal(dict(sorted(sizes.items(), key=lambda item: -item[1])), ranks)
+
+
 def _fill_buckets(weights: list[DenseWeight]) -> list[list[DenseWeight]]:
     """Group whole blocks. The first is alone, because no compute can hide its bucket."""
     enough = sum(weight.size for weight in weights) / _BUCKETS

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mome.engines.buckets import deal
+from megatron_mome.engines.buckets import deal_largest_first
 from megatron_mome.engines.single import Engine, accumulate_in_fp32
 from megatron_mome.engines.stage import Feed
 from megatron_mome.model.block import Block
@@ -81,8 +81,7 @@ class DeepSpeedEngine(Engine):
         world = self.layout.world
         self._matrices = {name: value for name, value in self.parameters.items() if value.ndim > 1}
         self._shapes = {name: matrix.shape for name, matrix in self._matrices.items()}
-        largest_first = sorted(self._shapes.items(), key=lambda item: -item[1].numel())
-        self._owners = deal({name: shape.numel() for name, shape in largest_first}, world.size)
+        self._owners = deal_largest_first({name: shape.numel() for name, shape in self._shapes.items()}, world.size)
         self._mine: dict[str, Owned] = {}
         for name, matrix in self._matrices.items():
             if self._owners[name] == world.rank:

@@ -159,20 +159,24 @@ class MegatronEngine(Engine):
         if kind.sharded:
             self._gathers[kind] = WeightGather(buckets, parameters, replicas)
         if kind.trained:
-            self._sums.append(GradientSum(buckets, parameters, replicas, self.layout.micro_batches, kind))
+            gradients = GradientSum(buckets, parameters, replicas, self.layout.micro_batches, kind)
+            self._sums.append(gradients)
 
         for name, parameter in parameters.items():
+            # Without sharding, every rank keeps all rows, and the owner is only the one that saves them.
             rows = buckets.owned_rows(name, replicas.rank)
             if kind.sharded and not rows:
                 continue
-            kept = self._kept_rows[name] = slice(rows.start, rows.stop) if kind.sharded else slice(0, len(parameter))
+            kept = slice(rows.start, rows.stop) if kind.sharded else slice(0, len(parameter))
+            self._kept_rows[name] = kept
             weight = Shard(
                 self._in_model(name).float(),
                 first_row=self.layout.pieces[0].experts.start if kind.spread else kept.start,
                 total_rows=self.config.experts if kind.spread else len(parameter),
                 primary=bool(rows) and not (kind.tied and self.layout.stage > 0),
             )
-            yield Owned(name, weight, self._sums[-1].grads[name][kept] if kind.trained else parameter.new_empty(0))
+            grad = gradients.grads[name][kept] if kind.trained else parameter.new_empty(0)
+            yield Owned(name, weight, grad)
 
 
 def _wait_as_needed(stage: Stage, gathers: list[WeightGather]) -> None:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from megatron_mome.engines.buckets import Buckets, DenseWeight, deal
+from megatron_mome.engines.buckets import Buckets, DenseWeight, deal_largest_first
 from megatron_mome.engines.dense_sets import DenseSet, dense_sets, use_of_block
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.layer import Declared
 from megatron_mome.model.transformer import Piece, Transformer
-
-_MUON_ROUNDS = 5
+from megatron_mome.optim.muon import MUON_ROUNDS
 
 
 class Exchanged(NamedTuple):
@@ -88,9 +87,8 @@ def _owned_shares(kind: DenseSet, buckets: Buckets, deepspeed: bool) -> Iterator
     """Yield each weight of a set, with the share of it [ranks] that each rank updates."""
     ranks = np.arange(buckets.ranks)
     owners = buckets.owners
-    if deepspeed:  # It deals out all matrices whole, from the largest down.
-        largest_first = sorted(buckets.weights.values(), key=lambda weight: -weight.size)
-        owners = deal({weight.name: weight.size for weight in largest_first}, buckets.ranks)
+    if deepspeed:  # It deals out all matrices whole.
+        owners = deal_largest_first({name: weight.size for name, weight in buckets.weights.items()}, buckets.ranks)
     for name, weight in buckets.weights.items():
         if not kind.sharded:
             yield weight, np.ones(buckets.ranks)
@@ -105,7 +103,7 @@ def _muon_flops(shape: tuple[int, ...]) -> int:
     """Return the FLOPs that make a matrix, or a stack of them, orthogonal."""
     short, long = sorted(shape[-2:])
     # A round makes the Gram matrix [short, short], squares it, and multiplies the matrix by the result.
-    return math.prod(shape[:-2]) * _MUON_ROUNDS * 2 * short**2 * (long + short + long)
+    return math.prod(shape[:-2]) * MUON_ROUNDS * 2 * short**2 * (long + short + long)
 
 
 def _exchanged(kind: DenseSet, buckets: Buckets, first_use: int) -> Exchanged:

@@ -88,11 +88,11 @@ def _pairs(key: str, value: Any) -> list[tuple[Any, Any]]:
     """Return the paths and weights of a table, of a JSON object, or of text such as `web=3,code=1`."""
     if isinstance(value, Mapping):
         return list(value.items())
-    text = _parse_text(key, value).strip() if isinstance(value, str) else None
-    with suppress(ValueError):
-        if text is not None and text.startswith("{"):
-            return json.loads(text, object_pairs_hook=list)
-        if text is not None:
+    if isinstance(value, str):
+        text = _parse_text(key, value).strip()
+        with suppress(ValueError):  # The JSON is broken, or a path has no `=`.
+            if text.startswith("{"):
+                return json.loads(text, object_pairs_hook=list)
             pairs = [word.rsplit("=", 1) for word in text.split(",") if word.strip()]
             return [(path.strip(), weight) for path, weight in pairs]
     raise SettingsError(

@@ -115,7 +115,7 @@ def order_of_collectives(data, out, joined, leaves_a_weight_unused):
 
 
 def exchange_on_ranks(joined, data, start, out):
-    wide = {"model__width": 128, "train__dtype": "bf16"}
+    wide = {"model__width": 128, "model__kv_heads": 4, "train__dtype": "bf16"}
     session = open_session(data, out / "unused", joined, **DENSE | wide)
     with BytesSent() as sent:
         list(session.steps(1))
@@ -147,7 +147,7 @@ def on_three_ranks(data, start, tmp_path_factory):
 @pytest.mark.slow
 def test_a_dense_parameter_costs_a_rank_under_six_bytes_in_bf16(on_three_ranks):
     """Two thirds of the six leave a rank of three, and handovers add a little."""
-    assert 4 <= sum(rank["bytes"] for rank in on_three_ranks) / 3 < 4.6
+    assert 4 <= sum(rank["bytes"] for rank in on_three_ranks) / 3 < 4.5
 
 
 @pytest.mark.slow
