@@ -87,6 +87,13 @@ def test_a_branch_that_changes_nothing_equals_its_trunk_and_so_does_a_branch_of_
     assert {path: path.stat().st_mtime_ns for path in trunk.rglob("*")} == files
 
 
+def test_a_branch_keeps_its_trunks_softmax_groups(data, tmp_path):
+    groups = {"train__softmax_groups": 4, "train__full_softmax": 0.3}
+    train(data, tmp_path / "trunk", **TRUNK | SAVES | groups)
+    branch(data, tmp_path / "trunk", 4, tmp_path / "branch")
+    assert losses(tmp_path / "branch") == losses(tmp_path / "trunk")[4:]
+
+
 def test_each_source_goes_on_where_it_was(data, mix, trunk, tmp_path):
     def rows_read(folder, numbers, **changes):
         return open_session(data, folder, **TRUNK | changes)._order.read(numbers)[1].tolist()

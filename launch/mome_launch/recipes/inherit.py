@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _OF_THE_TRUNK = (
     *("data.", "optim.", "eval.", "bank.", "moe.balance_rate", "run.seed"),
     *("train.steps", "train.batch_rows", "train.freeze", "train.dtype", "train.document_mask"),
+    *("train.softmax_groups", "train.full_softmax"),
 )
 
 
