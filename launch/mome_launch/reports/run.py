@@ -122,7 +122,7 @@ class RunReport(ExitStack):
         say(f"model  {self._parameters:,} parameters: {describe(config)}{frozen}")
         taught = []
         if session.has_text and settings.data.mix:
-            taught.append("a mixture of")
+            taught.append(f"a mixture of {len(self._sources)} data sets")
         elif session.has_text:
             taught.append(f"{self._epochs:.3g} epochs of {heaviest_set(session.dataset).train.tokens:,} tokens")
         if session.facts:
