@@ -112,6 +112,8 @@ def _own_model(model: nn.Module) -> Transformer:
     weights = named_weights(inner)
     if "head" not in weights and not own.config.tied:
         weights["head"] = cast(Any, model).lm_head.weight
+    for name, table in inner.tables().items():
+        own.set_submodule(name, table)
     for path in own.state_dict():
         owner, _, attribute = path.rpartition(".")
         setattr(own.get_submodule(owner), attribute, weights[stored_name(path)])

@@ -19,7 +19,9 @@ from .init import initialise, table_weight
 from .layer import Layer, named_weights
 from .ops import PLAIN_OPS
 from .output import Output
+from .table import Table
 from .transformer import Transformer
+from .weights import ZERO
 
 # transformers renamed it within release 5.
 _CACHE_NAME = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
@@ -55,9 +57,11 @@ class MomePreTrainedModel(PreTrainedModel):
             _initialise_unless_loaded(module.lm_head.weight, shape.backbone.head_start(shape))
         if isinstance(module, Layer):
             weights = named_weights(module)
-            declared = module.declared | ({"table": table_weight(module.config)} if "table" in weights else {})
-            for name in declared.keys() & weights.keys():
-                _initialise_unless_loaded(weights[name], declared[name].start)
+            for name in module.declared.keys() & weights.keys():
+                _initialise_unless_loaded(weights[name], module.declared[name].start)
+        if isinstance(module, Table):
+            shape = ModelConfig.from_stored(self.config.shape)
+            _initialise_unless_loaded(module.weight, ZERO if module.quantiser else table_weight(shape).start)
 
     def _keep_vectors_in_fp32(self) -> None:
         """As in training. Call it after `post_init`, in which transformers 4 would take the names for modules."""
@@ -79,7 +83,7 @@ class MomeModel(MomePreTrainedModel):
             del self.transformer.head
         # Without the rows that pad the vocabulary in training.
         self.set_input_embeddings(nn.Embedding(shape.vocab_size, shape.width))
-        self.transformer.add_tables()
+        self.transformer.add_tables(getattr(config, "table_dtype", None))
         self.gradient_checkpointing = False
         self.post_init()
         self._keep_vectors_in_fp32()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from .output import Output
 from .past import EarlierKeys
 from .rotary import rotary_table
 from .rows import empty_constants, rows_by_layers
+from .table import Table
 from .weights import Embedding, Linear
 
 
@@ -106,6 +107,10 @@ class Transformer(Layer):
         """Return the mixtures of experts by layer."""
         return {layer: block.moe for layer, block in self.numbered_blocks() if block.moe}
 
+    def tables(self) -> dict[str, Any]:
+        """Return the tables from `add_tables` by name. Each is a `Table`, unless a tool has wrapped it."""
+        return {name: self.get_submodule(name) for name in self.config.table_layers}
+
     def reads(self) -> list[BankRead]:
         """Return this piece's reads of the bank, in their order."""
         return [read for read in self.bank_reads.values() if isinstance(read, BankRead)]
@@ -115,7 +120,7 @@ class Transformer(Layer):
         tables = {name: Declared(table_weight(self.config), in_memory=True) for name in self.config.table_layers}
         return dict(declarations(self)) | tables
 
-    def add_tables(self) -> None:
+    def add_tables(self, table_dtype: str | None = None) -> None:
         """Hold whole tables, the indexer's constants and the bank, so that `forward` needs only tokens."""
         config, embedding = self.config, self.input_matrix
         if config.bank:
@@ -123,8 +128,7 @@ class Transformer(Layer):
                 self.bank = Bank(config)
         for name in config.table_layers:
             owner, _, attribute = name.rpartition(".")
-            table = nn.Parameter(embedding.new_empty(config.table_shape))
-            self.get_submodule(owner).register_parameter(attribute, table)
+            self.get_submodule(owner).add_module(attribute, Table(config.table_shape, embedding, table_dtype))
         for name, constant in empty_constants(config, embedding.device).items():
             self.register_buffer(name, constant)
 
@@ -134,7 +138,7 @@ class Transformer(Layer):
         Scales and biases stay fp32: they cost nothing, and bf16 is coarse near 1.
         """
         for parameter in self.parameters():
-            if parameter.ndim > 1:
+            if parameter.ndim > 1 and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
         self.to_empty(device=device)
 
@@ -216,18 +220,21 @@ class Transformer(Layer):
     def lookups(
         self, tokens: Tensor, boundaries: Boundaries | None = None, cache: Cache | None = None
     ) -> dict[int, Lookup]:
-        """Return, by layer, the table from `add_tables` that it reads and each token's rows there."""
+        """Return, by layer, the rows that the tokens read in the tables from `add_tables`."""
         config = self.config
         if config.memory is None:
             return {}
         if cache is not None and config.indexer.history:
             tokens = keep(cache, tokens[..., None], layer_of_tokens(config))[..., 0]
-        tables = {layer: self.get_parameter(name) for name, layers in config.table_layers.items() for layer in layers}
-        return {
-            layer: Lookup(tables[layer], rows.flatten())
-            for layers, rows in rows_by_layers(tokens, config, config.memory_layers, boundaries, self.constants).items()
-            for layer in layers
-        }
+        wanted = rows_by_layers(tokens, config, config.memory_layers, boundaries, self.constants)
+        dtype = self.input_matrix.dtype
+        lookups = {}
+        for name, readers in config.table_layers.items():
+            for layers, rows in wanted.items():
+                if served := [layer for layer in layers if layer in readers]:
+                    read = self.get_submodule(name)(rows.flatten()).to(dtype)
+                    lookups |= dict.fromkeys(served, Lookup(read, torch.arange(len(read), device=read.device)))
+        return lookups
 
     def _bank_layers(self) -> list[int]:
         """Return the layers after which this piece reads the bank. The last read goes with the head, which copies."""

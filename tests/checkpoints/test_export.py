@@ -115,8 +115,8 @@ def test_no_table_is_ever_whole_in_memory(data, tmp_path, monkeypatch):
     with LargestTensor(views=False) as largest:
         export_model(open_model(str(tmp_path / "run")), tmp_path / "hf", torch.bfloat16, 10**9)
     stored = load_file(tmp_path / "hf/model.safetensors")
-    assert largest.size <= 40_000 < source.model.table.nbytes / 50
-    assert torch.equal(stored["model.transformer.table"], source.model.table.bfloat16())
+    assert largest.size <= 40_000 < source.model.table.weight.nbytes / 50
+    assert torch.equal(stored["model.transformer.table.weight"], source.model.table.weight.bfloat16())
     assert stored["model.transformer.blocks.0.skip_scale"].dtype == torch.float32
 
 
@@ -180,7 +180,7 @@ def test_transformers_trainer_tunes_an_export_and_we_read_the_result(exports, na
     assert model.eval()(TOKENS, labels=TOKENS).loss < before - 0.01
     tuned = load_model(open_model(str(tmp_path / "tuned")), CPU)
     assert relative_error(tuned(TOKENS).logits, model(TOKENS).logits) < 1e-5
-    table = next(iter(source.config.table_layers))
+    table = f"{next(iter(source.config.table_layers))}.weight"
     assert not torch.equal(tuned.get_parameter(table), source.model.get_parameter(table))
 
 

@@ -90,7 +90,7 @@ def qwen_layer(model, index):
     with torch.no_grad():
         theirs.ple_embedding.layer_multipliers.copy_(model.multipliers[index])
         theirs.conv1d.weight.zero_()
-        table.copy_(model.table[first_row : first_row + len(table), 0])
+        table.copy_(model.table.weight[first_row : first_row + len(table), 0])
         for weight, our_weight in pairs.items():
             is_gain = weight.ndim == 1  # theirs is what is added to 1
             weight.copy_(our_weight.view_as(weight) - int(is_gain))
@@ -117,7 +117,9 @@ def test_outputs_and_gradients_equal_transformers_qwen_layer(orders, convolution
 
     upstream = torch.randn_like(expected)
     their_table = theirs.ple_embedding.ngram_embedding.weight
-    table_grad, *grads = torch.autograd.grad(seen["after"], [model.table, seen["before"], *pairs.values()], upstream)
+    table_grad, *grads = torch.autograd.grad(
+        seen["after"], [model.table.weight, seen["before"], *pairs.values()], upstream
+    )
     expected_grads = torch.autograd.grad(state + expected, [their_table, state, *pairs], upstream)
     for grad, expected_grad in zip([table_grad[its_rows], *grads], expected_grads, strict=True):
         assert relative_error(grad.flatten(), expected_grad.flatten()) < 1e-5

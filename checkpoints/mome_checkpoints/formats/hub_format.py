@@ -29,7 +29,7 @@ from mome_data.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from torch import Tensor
 
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 _ADAPTER_CONFIG = "adapter_config.json"
 _AUTHORS_PATTERNS = ("*meta_[0-9]*.json", "*model_[0-9]*.pt", "*tokenizer.pkl")
 _EMBEDDING = stock_name("embedding")

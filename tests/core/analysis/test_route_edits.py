@@ -74,7 +74,7 @@ def test_edits_equal_the_same_change_to_the_weights(name):
         memory.router_bias.view(-1, memory.config.slots).add_(by)
 
     changes = [
-        (CloseGate(), lambda memory: memory.table.zero_()),
+        (CloseGate(), lambda memory: memory.table.weight.zero_()),
         (KnockOut(3), lambda memory: change_bias(memory, -500 * torch.eye(5)[3])),
         (Force(3), lambda memory: change_bias(memory, 1000 * torch.eye(5)[3] - 500)),
     ]

@@ -1,0 +1,60 @@
+"""A whole table, as a stored model holds it. In training, ranks share a table and hand its rows to the model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .quantise import Quantiser
+from .read import read_rows
+
+
+class Table(nn.Module):
+    """Gives rows [count, vectors, channels] by their numbers, as `nn.Embedding` does.
+
+    `weight` is [rows, vectors, channels]. With a `table_dtype` it is frozen, and has each vector's bytes instead.
+    """
+
+    weight: Tensor
+
+    def __init__(self, shape: tuple[int, int, int], like: Tensor, table_dtype: str | None = None) -> None:
+        """The weight is unset. It is on the device of `like`, and unless quantised it has that type."""
+        super().__init__()
+        rows, vectors, channels = shape
+        self.quantiser = None if table_dtype is None else Quantiser.of(table_dtype, channels)
+        if self.quantiser is None:
+            self.weight = nn.Parameter(like.new_empty(shape))
+        else:
+            stored = like.new_empty(rows, vectors, self.quantiser.vector_bytes, dtype=torch.uint8)
+            self.weight = nn.Parameter(stored, requires_grad=False)
+
+    @property
+    def stays_on_host(self) -> bool:
+        return "weight" not in self._parameters
+
+    def keep_on_host(self, weight: Tensor) -> None:
+        """Read from this CPU tensor from now on. It is no parameter, so nothing moves, casts or trains it."""
+        del self.weight
+        self.weight = weight.detach()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Return the rows on the device of their numbers `rows` [count]. Only they are copied and dequantised."""
+        stored = read_rows(self.weight, rows.to(self.weight.device)).to(rows.device)
+        return stored if self.quantiser is None else self.quantiser.dequantise(stored)
+
+    @torch.no_grad()
+    def resize(self, rows: int) -> None:
+        """Drop the last rows, or add rows of zeros. A table that was mapped from disk comes into host memory."""
+        resized = self.weight.new_zeros(rows, *self.weight.shape[1:])
+        kept = min(rows, len(self.weight))
+        resized[:kept] = self.weight[:kept]
+        self.weight = resized if self.stays_on_host else nn.Parameter(resized, self.weight.requires_grad)
+
+    def extra_repr(self) -> str:
+        bits = [] if self.quantiser is None else [f"bits={self.quantiser.bits}"]
+        return ", ".join([f"rows={len(self.weight)}", *bits])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.stays_on_host:
+            destination[f"{prefix}weight"] = self.weight
