@@ -8,6 +8,9 @@ from mome_data.errors import DataError
 from mome_data.tokenizer import Tokenizer
 
 UNKNOWN = "unknown"
+# Two relations have a meaning of their own. `New York | alias | NYC` gives a subject or a relation another name, and
+# `birthplace | wording | [X] was born in [Y].` is a way to ask for a relation.
+ALIAS, WORDING = "alias", "wording"
 Ids = tuple[int, ...]
 
 
@@ -19,6 +22,10 @@ class Fact(NamedTuple):
     def __str__(self) -> str:
         return " | ".join(self)
 
+    @property
+    def is_wording(self) -> bool:
+        return self.relation == WORDING and "[X]" in self.value
+
 
 class Entry(NamedTuple):
     subject: Ids
@@ -29,6 +36,11 @@ class Entry(NamedTuple):
     def of(cls, row: Sequence[int]) -> "Entry":
         subject, relation, value = row[-3:]
         return cls(tuple(row[:subject]), tuple(row[subject:][:relation]), tuple(row[subject + relation :][:value]))
+
+    @property
+    def key(self) -> tuple[Ids, Ids]:
+        """What a question gives: the subject and the relation."""
+        return self.subject, self.relation
 
     @property
     def cue(self) -> tuple[Ids, Ids]:

@@ -25,6 +25,9 @@ class BankSettings:
     search: Literal["names", "cells", "exact"] = setting(
         "names", "Facts are found by their subject's exact tokens, in product-key cells as text is, or by a full scan"
     )
+    exact_match: bool = setting(
+        False, "In content mode, a listed wording cites its fact by rule, and the value is copied to its end"
+    )
     probes: int = setting(16, "Product-key cells that a search looks in", least=1, most=1024)
     frozen: float = setting(0.2, "Share of the entries that is kept for facts, and that training never writes", most=1)
     take_what_fits: bool = setting(False, "Leave out facts that exceed the frozen share, instead of refusing them")
