@@ -61,7 +61,7 @@ class Split:
         wanted: dict[int, list[tuple[int, np.ndarray]]] = {}
         for index, row in zip(indices, stored, strict=True):
             if not 0 <= index < self._starts[-1]:
-                raise IndexError(f"row {index} was asked of a split with {len(self)}")
+                raise IndexError(f"sequence {index} was asked of a split with {len(self)}")
             shard = bisect_right(self._starts, index) - 1
             wanted.setdefault(shard, []).append((index - self._starts[shard], row))
         for shard, rows_of_shard in wanted.items():

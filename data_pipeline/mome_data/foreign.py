@@ -10,7 +10,7 @@ from mome_data.mosaic import mosaic
 
 _UINT32 = np.dtype("<u4")
 _TOKEN_COLUMNS = ("tokens", "input_ids")
-_WAY_OUT = "Write rows of one length into a column `tokens` with an encoding such as ndarray:int32."
+_WAY_OUT = "Write sequences of one length into a column `tokens` with an encoding such as ndarray:int32."
 
 
 def token_rows(name: str, entry: IndexEntry, content: bytes) -> Iterator[np.ndarray]:
@@ -26,7 +26,7 @@ def token_rows(name: str, entry: IndexEntry, content: bytes) -> Iterator[np.ndar
         first = start + _UINT32.itemsize * varying + sum(sizes[:column])
         row = mosaic().decode(entry["column_encodings"][column], content[first : first + sizes[column]])
         if row.ndim != 1 or len(row) < 2 or row.dtype.kind not in "iu":
-            raise DataError(f"{name} holds a {row.dtype} array of shape {row.shape}, not a row of ids. {_WAY_OUT}")
+            raise DataError(f"{name} holds a {row.dtype} array of shape {row.shape}, not a sequence of ids. {_WAY_OUT}")
         yield row
 
 
@@ -35,7 +35,7 @@ def convert_shard(row_format: RowFormat, name: str, entry: IndexEntry, content: 
     rows = list(token_rows(name, entry, content))
     if other_widths := {len(row) for row in rows} - {row_format.width}:
         raise DataError(
-            f"{name} has a row of {min(other_widths)} ids, and the first has {row_format.width}. {_WAY_OUT}"
+            f"{name} has a sequence of {min(other_widths)} ids, and the first has {row_format.width}. {_WAY_OUT}"
         )
     ids = np.stack(rows)
     for extreme in (int(ids.min()), int(ids.max())):

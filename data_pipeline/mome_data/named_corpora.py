@@ -51,9 +51,9 @@ def differences_from_paper(inputs: Mapping[str, Any], vocab_size: int, corpus: s
     elif shards and inputs.get("shards") != shards:
         found.append(f"it has {inputs.get('shards') or 'all'} training files, not {shards}")
     if not inputs.get("crop"):
-        found.append("its rows are not cropped to start at documents")
+        found.append("its sequences are not cropped to start at documents")
     if inputs.get("seq_len", PAPER_SEQ_LEN) != PAPER_SEQ_LEN:
-        found.append(f"its rows have {inputs['seq_len']:,} tokens, not {PAPER_SEQ_LEN:,}")
+        found.append(f"its sequences have {inputs['seq_len']:,} tokens, not {PAPER_SEQ_LEN:,}")
     if vocab_size != PAPER_VOCAB_SIZE:
         found.append(f"its vocabulary is {vocab_size:,}, not {PAPER_VOCAB_SIZE:,}")
     if CORPORA[corpus].tokenizer_sha256 not in (None, inputs.get("tokenizer_pickle")):

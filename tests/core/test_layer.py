@@ -1,6 +1,6 @@
 """Layers by themselves: `MoME` in a user's own model, and the experts."""
 
-import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -62,8 +62,6 @@ def test_mistakes_are_named():
         MoME(50, 40, 3, 10)(torch.zeros(2, 9, dtype=torch.int64), torch.zeros(2, 9, 40), torch.zeros(2, 3, 9, 10))
 
 
-def test_the_documented_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/layer.md").read_text(), re.S)
-    names = {}
-    exec(example, names)
-    assert names["attention"].memory.table.grad.any()
+def test_the_example_trains_the_rows_of_its_tokens():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/mome_layer.py"))
+    assert names["rows_with_gradient"] == len(names["tokens"].unique())

@@ -5,7 +5,6 @@ import io
 import math
 import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from megatron_mome import ShardedEmbedding, clip_grad_norm_
 from mome_launch.run.check import relative_error
 from own_loop import MAX_NORM, STEPS, Loop, assert_equals_stock, sharded_model, stock_model
+from pages import python_blocks
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 IDS = torch.tensor([[3, 1], [3, 40]])
@@ -240,10 +240,9 @@ def test_other_refusals():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/own-loop.md").read_text()
     monkeypatch.chdir(tmp_path)
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    for code in python_blocks("docs/extending.md", "A table in your own loop"):
         exec(code, names)
     assert names["table"].state_dict()["_extra_state"]["updates"] == 10
 

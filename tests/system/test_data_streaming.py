@@ -298,10 +298,10 @@ def test_a_run_on_mds_writers_shards_resumes_with_the_tokenizer_that_it_began_wi
 @pytest.mark.parametrize(
     ("rows", "encoding", "message"),
     [
-        ([np.arange(5), np.arange(4)], "ndarray", "a row of 4 ids, and the first has 5"),
+        ([np.arange(5), np.arange(4)], "ndarray", "a sequence of 4 ids, and the first has 5"),
         ([np.arange(5), np.arange(327, 332)], "ndarray", "the id 331"),
         ([np.arange(-1, 4)], "ndarray", "the id -1"),
-        ([np.ones(5)], "ndarray", "not a row of ids"),
+        ([np.ones(5)], "ndarray", "not a sequence of ids"),
         (["some text"], "str", r"no column of token ids.*tokens \(str\)"),
         ([[1, 2]], "pkl", "no column of token ids"),
     ],
