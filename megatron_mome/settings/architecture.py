@@ -49,6 +49,10 @@ def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConf
         shape |= {field: values[key] for key, field in _BANK.items()}
         before_the_last = set(settings.bank.layers) - {model.layers - 1}
         shape["bank_at"] = tuple(sorted(before_the_last))
+    if settings.bank.mode == "content" and settings.bank.exact_match:
+        shape["bank_exact_match"] = True
+        shape["bank_only_questions"] = bool(settings.bank.path) and settings.bank.questions == 1
+        shape["bank_sentences"] = settings.bank.sentences
     if settings.memory.kind != NO_MEMORY:
         shape |= _memory_shape(settings.memory, values)
     config = ModelConfig(
