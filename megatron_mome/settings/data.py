@@ -27,9 +27,11 @@ class DataSettings:
         Weights(), 'In place of data.path, several data sets with weights, such as { "data/web" = 3, "data/code" = 1 }'
     )
     corpus: Literal["any", "fineweb-edu", "climbmix"] = setting(
-        "any", "The text that `mome prepare --for` packs as the paper does; data made otherwise is refused"
+        "any", "The MoME paper's corpus that the data must be, from `mome prepare --for`; any takes all data"
     )
-    shards: int = setting(0, "Training files of data.corpus; 0 takes as many as the run needs")
+    shards: int = setting(
+        0, "How many training files of data.corpus `mome prepare --for` reads; 0 is as many as the run needs"
+    )
     tokenizer: str = setting("", "Only for shards from mosaicml-streaming's MDSWriter: the tokenizer that made them")
     cache: str = setting("", "A folder on each machine for remote or compressed shards; by default in TMPDIR")
     cache_gb: float = setting(16.0, "The most that data.cache holds, in GB, for all ranks and jobs that share it")

@@ -18,17 +18,28 @@ def evaluate(
     model: Model,
     bpb: Annotated[
         list[str] | None,
-        typer.Option(metavar="SOURCE", help="Text as for `mome prepare`, or a prepared data set; may be repeated."),
+        typer.Option(metavar="SOURCE", help="Score bits per byte on this text or prepared data set; may be repeated."),
     ] = None,
-    core: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="eval_bundle.zip, or its folder.")] = None,
+    core: Annotated[
+        Path | None,
+        typer.Option(metavar="BUNDLE", help="Score the CORE benchmark, from eval_bundle.zip or its folder."),
+    ] = None,
     facts: Annotated[
-        Path | None, typer.Option(metavar="BANK", help="The built facts that it was trained with.")
+        Path | None,
+        typer.Option(
+            metavar="BANK", help="Score questions on these facts: the built bank that the model was trained with."
+        ),
     ] = None,
     sentences: Annotated[
-        bool, typer.Option("--sentences", help="With --facts: edits seen in plain sentences.")
+        bool, typer.Option("--sentences", help="With --facts: score edits in plain sentences, for a pretrained model.")
     ] = False,
-    search: Annotated[Literal["names", "cells", "exact"] | None, typer.Option(help="Another bank.search.")] = None,
-    crowd: Annotated[bool, typer.Option("--crowd", help="With --facts: fill the bank with near-namesakes.")] = False,
+    search: Annotated[
+        Literal["names", "cells", "exact"] | None,
+        typer.Option(help="With --facts: use this in place of the model's bank.search."),
+    ] = None,
+    crowd: Annotated[
+        bool, typer.Option("--crowd", help="With --facts: first fill the bank with facts of almost the same subjects.")
+    ] = False,
     tasks: Annotated[str, typer.Option(help="CORE tasks, with commas between them.", show_default="all")] = "",
     max_items: Annotated[int, typer.Option(min=0, help="Most items of each task; 0 is all, and 500 for --facts.")] = 0,
     max_tokens: Annotated[int, typer.Option(min=0, help="Most tokens for --bpb; 0 is all.")] = 0,

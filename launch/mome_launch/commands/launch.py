@@ -37,21 +37,32 @@ def launch(
     sweep: Sweeps = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit a batch job. The options below need it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script and submit nothing.")] = False,
-    nodes: Annotated[int, _option("N", "Machines.", min=1)] = 1,
+    nodes: Annotated[int, _option("N", "The number of machines.", min=1)] = 1,
     gpu: Annotated[str | None, _option("TYPE", "The GPUs' type, by the cluster's name for it.")] = None,
-    cpus: Annotated[int | None, _option("N", "Cores of a node; by default 8 a GPU, or 16 a part.", min=1)] = None,
-    partition: Annotated[str | None, _option("NAME", "The queue.")] = None,
+    cpus: Annotated[
+        int | None,
+        _option("N", "Cores on each machine; by default 8 for each GPU, or 16 for a job that prepares.", min=1),
+    ] = None,
+    partition: Annotated[str | None, _option("NAME", "The SLURM partition to submit to.")] = None,
     account: Annotated[str | None, _option("NAME", "Whom the job is charged to.")] = None,
     time: Annotated[str | None, _option("HH:MM:SS", "The limit of one attempt; the job is then requeued.")] = None,
     save_seconds: Annotated[int, _option("S", "Save this long before the time limit.", min=1, max=65535)] = 300,
-    retries: Annotated[int, _option("N", "Requeues after failures with no new checkpoint between.", min=0)] = 2,
+    retries: Annotated[int, _option("N", "Most requeues after failures without a new checkpoint.", min=0)] = 2,
     name: Annotated[str | None, _option("TEXT", "The job's name; by default the recipe's.")] = None,
     after: Annotated[int | None, _option("JOB", "Wait for this job, which may make the data.", min=1)] = None,
     directive: Annotated[list[str] | None, _option("KEY[=VALUE]", "Another sbatch option; may be repeated.")] = None,
     setup: Annotated[list[str] | None, _option("LINE", "Shell code that the job runs first; may be repeated.")] = None,
-    container: Annotated[str | None, _option("WORDS", "Put between srun and Python: apptainer exec --nv IMAGE")] = None,
-    python: Annotated[str | None, _option("PATH", "By default this Python, or a container's python3.")] = None,
-    parts: Annotated[int | None, _option("N", "For `prepare ...` in RECIPE's place: its array's size.", min=1)] = None,
+    container: Annotated[
+        str | None,
+        _option("WORDS", "The command that runs Python in a container, such as `apptainer exec --nv IMAGE`."),
+    ] = None,
+    python: Annotated[
+        str | None, _option("PATH", "The Python that the job runs; by default this one, or a container's python3.")
+    ] = None,
+    parts: Annotated[
+        int | None,
+        _option("N", "With `prepare ...` in place of RECIPE: the number of jobs that share the files.", min=1),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train on several processes: on this machine under torchrun, or with --slurm on a cluster."""

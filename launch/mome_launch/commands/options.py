@@ -13,9 +13,9 @@ from mome_launch.recipes.files import split_arguments
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, one of its checkpoints, an export or a Hugging Face model.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu or cuda.")]
 Dtype = Annotated[str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), bf16 or fp32.")]
-TextField = Annotated[str, typer.Option(help="The JSON field or table column that holds the text.")]
+TextField = Annotated[str, typer.Option(help="The JSON field or Parquet or Arrow column that holds the text.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page with pictures.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --html replace a file.")]
 

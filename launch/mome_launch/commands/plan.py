@@ -15,7 +15,9 @@ from mome_launch.run.plan import DEFAULT_GPU, DEFAULT_MFU, DEFAULT_NETWORK_GBIT,
 
 def plan(
     arguments: RecipeArguments,
-    gpus: Annotated[int | None, typer.Option(min=1, help="By default the fewest that the layout allows.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="The number of GPUs; by default the fewest that the layout allows.")
+    ] = None,
     gpu: Annotated[str, typer.Option(metavar="TYPE", help=f"One of {', '.join(sorted(GPUS))}.")] = DEFAULT_GPU,
     gpus_per_node: Annotated[int, typer.Option(min=1, max=1024, help="GPUs that share fast links.")] = GPUS_PER_NODE,
     tflops: Annotated[

@@ -28,7 +28,7 @@ def prepare(
         typer.Option(
             "--for",
             metavar="RECIPE",
-            help="Build what this recipe trains on. If it names a corpus, SOURCE is a mirror of that.",
+            help="Build what this recipe trains on. If it names a corpus, SOURCE may be your copy of its files.",
         ),
     ] = None,
     val: Annotated[

@@ -11,7 +11,12 @@ from mome_launch.reports.sheets import Sheet, print_sheets
 
 
 def recipes(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE [--section.key VALUE ...]]")] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE [--section.key VALUE ...]]", help="The recipe to print, and settings to change."
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the built-in recipes, or print all settings of one as commented TOML."""

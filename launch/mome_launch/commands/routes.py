@@ -24,8 +24,13 @@ _SOURCE_HELP = "Text as for `mome prepare`, or a prepared data set"
 @routes.command()
 def show(
     model: Model,
-    word: Annotated[str, typer.Argument(metavar="WORD", help="As the sentences spell it; the last mention counts.")],
-    sentences: Annotated[list[str], typer.Argument(metavar="SENTENCE...", help="Each in quotes.")],
+    word: Annotated[
+        str,
+        typer.Argument(metavar="WORD", help="The word to look at, as the sentences spell it. Its last mention counts."),
+    ],
+    sentences: Annotated[
+        list[str], typer.Argument(metavar="SENTENCE...", help="Sentences that hold the word, each in quotes.")
+    ],
     html: Html = None,
     overwrite: Overwrite = False,
     device: Device = "auto",
@@ -82,8 +87,13 @@ def usage(
 def wic(
     model: Model,
     folder: Annotated[Path, typer.Argument(metavar="WIC", help="The WiC data set: its train, dev and test folders.")],
-    candidates: Annotated[int, typer.Option(min=1, help="Sites to choose on train and test on the rest.")] = 5,
-    resamples: Annotated[int, typer.Option(min=100, help="Draws for each interval and test.")] = 2000,
+    candidates: Annotated[
+        int,
+        typer.Option(
+            min=1, help="Sites (a layer's head) that are chosen on WiC's train split, and tested on the rest."
+        ),
+    ] = 5,
+    resamples: Annotated[int, typer.Option(min=100, help="Bootstrap draws for each interval and test.")] = 2000,
     seed: Annotated[int, typer.Option(min=0, help="Seed of those draws.")] = 0,
     html: Html = None,
     overwrite: Overwrite = False,
@@ -110,16 +120,26 @@ def wic(
 def intervene(
     model: Model,
     word: Annotated[
-        str | None, typer.Argument(metavar="[WORD]", help="Whose route to edit; without it, every token of --text.")
+        str | None,
+        typer.Argument(metavar="[WORD]", help="The word whose route is edited; without one, every token's is."),
     ] = None,
-    sentences: Annotated[list[str] | None, typer.Argument(metavar="[SENTENCE...]", help="Each in quotes.")] = None,
-    knock_out: Annotated[int | None, typer.Option(metavar="SLOT", help="The next best slot takes its place.")] = None,
+    sentences: Annotated[
+        list[str] | None, typer.Argument(metavar="[SENTENCE...]", help="Sentences that hold the word, each in quotes.")
+    ] = None,
+    knock_out: Annotated[
+        int | None, typer.Option(metavar="SLOT", help="Forbid this slot; the next best takes its place.")
+    ] = None,
     force: Annotated[int | None, typer.Option(metavar="SLOT", help="Read only this slot.")] = None,
     swap: Annotated[bool, typer.Option("--swap", help="Exchange the word's routes in two sentences.")] = False,
     freeze: Annotated[
-        bool, typer.Option("--freeze", help="Give each token its mean route in --text, or else in the sentences.")
+        bool,
+        typer.Option(
+            "--freeze", help="Give each token its mean router logits over --text, or else over the sentences."
+        ),
     ] = False,
-    close_gate: Annotated[bool, typer.Option("--close-gate", help="The memory adds nothing.")] = False,
+    close_gate: Annotated[
+        bool, typer.Option("--close-gate", help="Set the gate to 0, so that the memory adds nothing.")
+    ] = False,
     text: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help=f"{_SOURCE_HELP}; may be repeated.")] = None,
     layers: Layers = None,
     heads: Heads = None,

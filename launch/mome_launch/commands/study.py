@@ -38,7 +38,7 @@ def study(
             help=f"Add one of {', '.join(OPTIONAL_ARMS)} or {EVERY_OPTIONAL_ARM}, and search for table rates first.",
         ),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many, counted up from run.seed.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each model, with seeds counted up from run.seed.")] = 3,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Runs at a time.", show_default="one for each core up to 4; 1 on a GPU")
     ] = None,

@@ -26,7 +26,10 @@ RecipeArguments = Annotated[
         help="A built-in recipe or a TOML file, and settings to change. `mome recipes` lists both.",
     ),
 ]
-Sweeps = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One run for each value; may be repeated.")]
+Sweeps = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B", help="Train one run for each value of a setting; may be repeated."),
+]
 
 
 def train(arguments: RecipeArguments, sweep: Sweeps = None, as_json: JsonFlag = False) -> None:
