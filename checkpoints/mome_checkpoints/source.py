@@ -26,6 +26,7 @@ class ModelSource(ABC):
     # A pretrained model's chat template, special tokens and generation settings: see `conventions.py`.
     conventions: dict[str, Any]
     facts_fingerprint: str = field(default="", kw_only=True)  # of the facts that its bank has already taken in
+    table_dtype: str | None = field(default=None, kw_only=True)  # if its tables are quantised; `fill` gives floats
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer:
@@ -34,6 +35,12 @@ class ModelSource(ABC):
     @abstractmethod
     def fill(self, shards: Mapping[str, "Shard"]) -> None:
         """Copy in the rows that the shards stand for, and touch no others."""
+
+    def mapped_table(self, name: str, scattered: bool = False) -> "Tensor":
+        """Return a table as its file holds it, without reading it. `scattered` suits reads of single rows."""
+        raise CheckpointError(
+            f"Only an export's tables can stay on disk. Run `mome export` on {self.name}, or keep them on the host."
+        )
 
     def conventions_for(self, config: ModelConfig) -> dict[str, Any]:
         """Return the conventions of a model with this config that is trained from these weights."""

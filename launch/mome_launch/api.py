@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from megatron_mome.compilers import CACHE_VARIABLES, keep_caches_on_this_machine
+from megatron_mome.model.table_options import TablePlace
 from megatron_mome.planning.gpus import GPUS_PER_NODE
 from megatron_mome.settings.build import build_settings
 from megatron_mome.settings.plugins import load_plugins
@@ -79,11 +80,13 @@ def load_model(
     *,
     device: "str | torch.device" = "cpu",
     dtype: "str | torch.dtype" = "auto",
+    table_place: TablePlace = "device",
     plugins: Iterable[str | Path] | str | Path = (),
 ) -> "torch.nn.Module":
     """Return the model of a run, a checkpoint, an export or a Hugging Face model, ready for inference.
 
     `model(tokens).logits` is [batch, seq, vocabulary], and `model.tokenizer` has `encode`, `decode` and `bos_id`.
+    `table_place` keeps the memory's tables in "host" memory, or an export's on "disk", wherever the rest is.
     """
     # A Path is always local, while a string that names no folder may be a model on the Hub.
     name = path if isinstance(path, str) else str(Path(path).expanduser().absolute())
@@ -97,7 +100,7 @@ def load_model(
     from mome_launch.inference.models import load_any
 
     with explaining_out_of_memory():
-        loaded = load_any(name, choose_backend(settings, int(gpu or os.environ.get("LOCAL_RANK", "0"))))
+        loaded = load_any(name, choose_backend(settings, int(gpu or os.environ.get("LOCAL_RANK", "0"))), table_place)
     module: Any = loaded.module
     module.tokenizer = loaded.codec
     return module

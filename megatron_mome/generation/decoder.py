@@ -1,6 +1,6 @@
 """Runs a model over a growing sequence, each token once."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_mome.model.attention import Attention
 from megatron_mome.model.bank_window import WINDOW
 from megatron_mome.model.boundaries import NOWHERE, Boundaries
+from megatron_mome.model.memory_layer import Lookup
 from megatron_mome.model.transformer import Transformer
 
 _PREFILL_TOKENS = 512
@@ -66,13 +67,19 @@ class Decoder:
         self._graph: torch.cuda.CUDAGraph | None = None
         # Grouped products wait for the host, except on recent cards in bf16. So does a search of the bank.
         self._can_replay = self.device.type == "cuda" and not model.config.experts and not model.config.bank
-        self._token: Tensor  # the graph's input and output
+        # A graph cannot read tables on the host, so their rows are fetched before it and copied into its input.
+        self._fetches_first = any(table.stays_on_host for table in model.tables().values())
+        self._token: Tensor  # the graph's inputs and output
+        self._lookups: dict[int, Lookup] | None = None
         self._logits: Tensor
 
     @torch.no_grad()
     def feed(self, tokens: Tensor) -> Tensor:
         if self._graph is not None and len(tokens) == 1:
             self._token.copy_(tokens)
+            if self._lookups is not None:
+                for layer, fetched in self._fetch(tokens).items():
+                    cast(Tensor, self._lookups[layer].table).copy_(cast(Tensor, fetched.table))
             self._graph.replay()
             return self._logits
         for chunk in tokens.split(_PREFILL_TOKENS):
@@ -80,15 +87,24 @@ class Decoder:
         if self._can_replay and len(tokens) == 1:
             # That call has compiled the kernels for one token, which capture cannot do. Capture runs nothing.
             self._token, self._graph = tokens.clone(), torch.cuda.CUDAGraph()
+            self._lookups = self._fetch(tokens) if self._fetches_first else None
             with torch.cuda.graph(self._graph):
-                self._logits = self._forward(self._token)
+                self._logits = self._forward(self._token, self._lookups)
         return logits
 
-    def _forward(self, tokens: Tensor) -> Tensor:
+    def _fetch(self, token: Tensor) -> dict[int, Lookup]:
+        """Return the table rows that `token` [1] reads if it comes next. The next pass overwrites what this caches."""
+        return self.model.lookups(token[None], self._cache.reserve(self._seen), self._cache)
+
+    def _forward(self, tokens: Tensor, lookups: dict[int, Lookup] | None = None) -> Tensor:
         positions = self._seen + torch.arange(len(tokens), device=self.device)
         self._seen += len(tokens)
         boundaries = self._cache.reserve(positions)
-        return self.model(tokens[None], boundaries, cache=self._cache, positions=positions).at(0, -1).logits
+        return (
+            self.model(tokens[None], boundaries, cache=self._cache, positions=positions, lookups=lookups)
+            .at(0, -1)
+            .logits
+        )
 
 
 class TransformersDecoder:

@@ -5,13 +5,13 @@ integers, all as bytes. So a row is one stretch of a file, no cast of a model ca
 a row of zeros. Exports hold these bytes: a change to them needs a new export version.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TableDtype = Literal["int8", "int4"]
+from .table_options import TableDtype, require_choice
 
 _BITS = {"int8": 8, "int4": 4}
 _LARGEST_GROUP = 32
@@ -28,8 +28,7 @@ class Quantiser(NamedTuple):
 
     @classmethod
     def of(cls, table_dtype: str, channels: int) -> "Quantiser":
-        if table_dtype not in _BITS:
-            raise ValueError(f"table_dtype must be one of {', '.join(_BITS)}, not {table_dtype!r}.")
+        require_choice("table_dtype", table_dtype, TableDtype)
         groups = -(-channels // _LARGEST_GROUP)
         pairs = -(-channels // (2 * groups))
         return cls(bits=_BITS[table_dtype], channels=channels, groups=groups, group_size=2 * pairs)

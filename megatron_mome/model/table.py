@@ -56,5 +56,5 @@ class Table(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.stays_on_host:
+        if self.stays_on_host and not self.weight.is_meta:  # It is on the meta device while a model loads.
             destination[f"{prefix}weight"] = self.weight

@@ -9,6 +9,8 @@ import torch
 
 from megatron_mome.bank.keeper import ENTRIES
 from megatron_mome.model.bank import is_span
+from megatron_mome.model.quantise import Quantiser
+from megatron_mome.model.table_file import TYPE_NAMES
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.formats.hub_format import exported_name
 from mome_checkpoints.formats.stock import is_stock
@@ -16,37 +18,31 @@ from mome_checkpoints.formats.streamed import StreamedWeight, streamed_weights
 from mome_checkpoints.formats.weight_files import INDEX, WEIGHTS
 from mome_checkpoints.source import ModelSource
 
-_TYPE_NAMES = {
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-}
-
 
 class _Entry(NamedTuple):
     weight: StreamedWeight
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    quantiser: Quantiser | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_bytes: int, with_text: bool) -> None:
+def write_weights(
+    source: ModelSource,
+    folder: Path,
+    dtype: torch.dtype,
+    shard_bytes: int,
+    with_text: bool,
+    table_dtype: str | None = None,
+) -> None:
     """A tensor above `shard_bytes` gets a file of its own. So does the bank, whose file an edit replaces."""
-    config = source.config
     files: list[list[_Entry]] = [[]]
     for weight in streamed_weights(source):
-        rows, *others = weight.shape
-        if weight.name in ("embedding", "tied_embedding", "head"):  # without the rows that pad the vocabulary
-            rows = config.vocab_size
-        # As in training, our scales and biases stay fp32.
-        stored = dtype if (others or is_stock(config)) and weight.dtype.is_floating_point else weight.dtype
-        entry = _Entry(weight, exported_name(weight.path, config), (rows, *others), stored)
+        entry = _entry(weight, dtype, table_dtype)
         names = [weight.name, *(each.weight.name for each in files[-1])]
         if files[-1] and (sum(each.size for each in files[-1]) + entry.size > shard_bytes or ENTRIES in names):
             files.append([])
@@ -64,24 +60,44 @@ def write_weights(source: ModelSource, folder: Path, dtype: torch.dtype, shard_b
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
+def _entry(weight: StreamedWeight, dtype: torch.dtype, table_dtype: str | None) -> _Entry:
+    """Return the name, shape and type under which a weight is stored."""
+    config = weight.source.config
+    name = exported_name(weight.path, config)
+    rows, *others = weight.shape
+    if table_dtype and weight.name in config.table_layers:
+        vectors, channels = others
+        quantiser = Quantiser.of(table_dtype, channels)
+        return _Entry(
+            weight, name, shape=(rows, vectors, quantiser.vector_bytes), dtype=torch.uint8, quantiser=quantiser
+        )
+    if weight.name in ("embedding", "tied_embedding", "head"):  # without the rows that pad the vocabulary
+        rows = config.vocab_size
+    # As in training, our scales and biases stay fp32.
+    stored = dtype if (others or is_stock(config)) and weight.dtype.is_floating_point else weight.dtype
+    return _Entry(weight, name, shape=(rows, *others), dtype=stored)
+
+
 def _write_file(path: Path, entries: list[_Entry], with_text: bool) -> None:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each starts aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for entry in entries:
         span = [end, end := end + entry.size]
-        header[entry.name] = {"dtype": _TYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": span}
+        header[entry.name] = {"dtype": TYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for entry in entries:
             for block in entry.weight.blocks(entry.shape[0]):
-                stored = block.to(entry.dtype)
+                stored = block if entry.quantiser else block.to(entry.dtype)
                 if entry.weight.name == ENTRIES and not with_text:
                     stored[is_span(stored)] = 0
                 if not torch.stack(stored.aminmax()).isfinite().all():
                     raise CheckpointError(
-                        f"{entry.weight.name} is not finite in {entry.dtype}; export fp32, or an earlier checkpoint."
+                        f"{entry.weight.name} is not finite in {stored.dtype}; export fp32, or an earlier checkpoint."
                     )
+                if entry.quantiser:
+                    stored = entry.quantiser.quantise(stored)
                 file.write(stored.view(torch.uint8).numpy().data)

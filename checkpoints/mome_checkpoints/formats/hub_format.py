@@ -3,12 +3,13 @@
 What transformers computes from the folder, we compute, or we refuse with the reason.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.table_options import TableDtype, require_choice
 from megatron_mome.settings.stored_config import read_config
 from mome_checkpoints.errors import CheckpointError, UnsupportedModelError
 from mome_checkpoints.formats.conventions import read_conventions, read_json
@@ -29,12 +30,16 @@ from mome_data.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from megatron_mome.model.quantise import Quantiser
+    from megatron_mome.parallel.shard import Shard
+
 EXPORT_VERSION = 3
 _ADAPTER_CONFIG = "adapter_config.json"
 _AUTHORS_PATTERNS = ("*meta_[0-9]*.json", "*model_[0-9]*.pt", "*tokenizer.pkl")
 _EMBEDDING = stock_name("embedding")
 _HEAD = stock_name("head")
 _ROWS_COMPARED_AT_ONCE = 4096
+_VALUES_DEQUANTISED_AT_ONCE = 2**22
 
 
 def exported_name(path: str, config: ModelConfig) -> str:
@@ -63,10 +68,45 @@ class HubSource(ConvertedSource):
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         tensor = self.tensors.get(self.key_of(name))
-        return None if tensor is None else tensor.shape
+        if tensor is None:
+            return None
+        return self._table_shape(tensor) if name in self.config.table_layers else tensor.shape
 
     def read(self, name: str, rows: slice) -> "Tensor":
-        return self.tensors[self.key_of(name)].read(rows)
+        tensor = self.tensors[self.key_of(name)]
+        if name not in self.config.table_layers:
+            return tensor.read(rows)
+        stored = tensor.mapped()[rows]
+        return self._quantiser().dequantise(stored) if self.table_dtype else stored
+
+    def fill(self, shards: Mapping[str, "Shard"]) -> None:
+        """Dequantise a block of rows at a time, so that a table is never in memory twice."""
+        for name, shard in shards.items():
+            is_quantised = self.table_dtype and name in self.config.table_layers
+            blocks = _in_blocks(shard) if is_quantised else [shard]
+            for block in blocks:
+                super().fill({name: block})
+
+    def mapped_table(self, name: str, scattered: bool = False) -> "Tensor":
+        self._stored_rows(name, self.config.table_shape)
+        return self.tensors[self.key_of(name)].mapped(scattered)
+
+    def _quantiser(self) -> "Quantiser":
+        from megatron_mome.model.quantise import Quantiser
+
+        assert self.table_dtype is not None
+        return Quantiser.of(self.table_dtype, channels=self.config.table_shape[-1])
+
+    def _table_shape(self, table: StoredTensor) -> tuple[int, ...]:
+        """Return the shape of a table's values. Refuse one that is not stored as the config says."""
+        if self.table_dtype is None and table.is_plain_float:
+            return table.shape
+        if self.table_dtype and table.is_bytes and table.shape[-1:] == (self._quantiser().vector_bytes,):
+            return *table.shape[:-1], self._quantiser().channels
+        raise CheckpointError(
+            f"{table.path} holds {table.key} as {table.type_name} {list(table.shape)}, "
+            f"which does not fit table_dtype={self.table_dtype} in its {CONFIG}."
+        )
 
 
 def download(name: str) -> Path:
@@ -89,6 +129,7 @@ def open_folder(folder: Path, name: str, hub_name: str | None = None) -> HubSour
         config=config,
         conventions=read_conventions(folder, pretrained),
         facts_fingerprint=stated.get("facts_fingerprint", ""),
+        table_dtype=_read_table_dtype(stated, folder),
         folder=folder,
         tensors=tensors,
         _tokenizer=tokenizer,
@@ -131,6 +172,19 @@ def _read_shape(stated: dict[str, Any], folder: Path, name: str) -> ModelConfig:
         return _own_config(stated, name) if is_ours else read_stock_config(folder / CONFIG)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise CheckpointError(f"{folder / CONFIG} does not describe a whole model ({error!r}).") from error
+
+
+def _read_table_dtype(stated: dict[str, Any], folder: Path) -> str | None:
+    table_dtype = stated.get("table_dtype")
+    if table_dtype is not None:
+        require_choice(f"table_dtype in {folder / CONFIG}", table_dtype, TableDtype, CheckpointError)
+    return table_dtype
+
+
+def _in_blocks(shard: "Shard") -> Iterator["Shard"]:
+    step = max(1, _VALUES_DEQUANTISED_AT_ONCE // shard.tensor.shape[1:].numel())
+    for start in range(0, len(shard.tensor), step):
+        yield shard._replace(tensor=shard.tensor.detach()[start : start + step], first_row=shard.first_row + start)
 
 
 def _read_tensors(config: ModelConfig, folder: Path, name: str) -> tuple[ModelConfig, dict[str, StoredTensor]]:

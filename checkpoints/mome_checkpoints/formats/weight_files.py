@@ -36,6 +36,10 @@ class StoredTensor(NamedTuple):
         return self.type_name in _PLAIN_TYPES
 
     @property
+    def is_bytes(self) -> bool:
+        return self.type_name in ("U8", "torch.uint8")
+
+    @property
     def is_pickled(self) -> bool:
         return self.path.suffix != ".safetensors"
 
@@ -43,8 +47,14 @@ class StoredTensor(NamedTuple):
         """Return some rows. The file is opened anew each time, so that what was read does not stay in memory."""
         if self.is_pickled:
             return load_pickled(self.path)[self.key][rows]
-        with _opened(self.path) as stored:
+        with _opened(self.path, "pt") as stored:
             return stored.get_slice(self.key)[rows]
+
+    def mapped(self, scattered: bool = False) -> "Tensor":
+        """Return the whole tensor without reading it, even if it is larger than memory."""
+        from megatron_mome.model.table_file import map_tensor
+
+        return load_pickled(self.path)[self.key] if self.is_pickled else map_tensor(self.path, self.key, scattered)
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -85,7 +95,7 @@ def _tensors_in(path: Path) -> list[StoredTensor]:
             StoredTensor(path=path, key=key, shape=tuple(tensor.shape), type_name=str(tensor.dtype))
             for key, tensor in load_pickled(path).items()
         ]
-    with _opened(path) as stored:
+    with _opened(path, "numpy") as stored:  # For torch, it cannot open a file that is larger than memory.
         slices = {key: stored.get_slice(key) for key in stored.keys()}  # noqa: SIM118
         return [
             StoredTensor(path=path, key=key, shape=tuple(each.get_shape()), type_name=each.get_dtype())
@@ -101,9 +111,9 @@ def _inside(folder: Path, name: object) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, framework: str) -> Iterator[Any]:
     try:
-        with safe_open(path, framework="pt") as stored:
+        with safe_open(path, framework=framework) as stored:
             yield stored
     except (SafetensorError, FileNotFoundError) as error:
         raise CheckpointError(f"{path} is missing or damaged ({error}). Copy or download it again.") from error

@@ -14,6 +14,7 @@ import torch
 
 from megatron_mome.backend import Backend
 from megatron_mome.model.config import ModelConfig
+from megatron_mome.model.table_options import TablePlace
 from megatron_mome.model.transformer import unallocated
 from megatron_mome.parallel.world import World
 from megatron_mome.planning.host import COPY_SHARE
@@ -69,16 +70,36 @@ def require_room_to_train(
     )
 
 
-def require_room_to_load(name: str, config: ModelConfig, backend: Backend) -> None:
+def require_room_to_load(
+    name: str, config: ModelConfig, backend: Backend, table_dtype: str | None = None, table_place: TablePlace = "device"
+) -> None:
     """Refuse a model whose weights cannot fit when each rank holds all of them."""
     if _too_large_to_build(config):
-        parameters = backbone_parameters(config)
+        needed = {"weights": backend.dtype.itemsize * backbone_parameters(config)}
     else:
-        parameters = sum(weight.numel() for weight in unallocated(config).parameters())
-    needed = {"weights": backend.dtype.itemsize * parameters}
-    if shortage := _shortage(needed, needed, backend.device, _local_ranks()):
-        halved = ", or bf16, which takes half" if backend.dtype == torch.float32 else ""
-        raise SettingsError(f"{name} ({describe(config)}) cannot fit: {shortage}. Use more memory{halved}.")
+        needed = _loaded_bytes(config, backend.dtype, table_dtype)
+    if table_place == "disk":
+        needed.pop("tables", None)  # Their pages are the system's cache, which it frees when it must.
+    on_host = ["tables"] if table_place == "host" else []
+    if shortage := _shortage(needed, needed, backend.device, _local_ranks(), on_host):
+        ways_out = ["more memory"]
+        if backend.dtype == torch.float32:
+            ways_out.append("bf16, which takes half")
+        if needed.get("tables"):
+            ways_out.append("an export with --table-place disk")
+        raise SettingsError(f"{name} ({describe(config)}) cannot fit: {shortage}. Use {', or '.join(ways_out)}.")
+
+
+def _loaded_bytes(config: ModelConfig, dtype: torch.dtype, table_dtype: str | None) -> Bytes:
+    model = unallocated(config, tables=False)
+    model.add_tables(table_dtype)
+
+    def size(module: torch.nn.Module) -> int:
+        types = ((weight, dtype if weight.is_floating_point() else weight.dtype) for weight in module.parameters())
+        return sum(weight.numel() * held_as.itemsize for weight, held_as in types)
+
+    tables = sum(map(size, model.tables().values()))
+    return {"weights": size(model) - tables, "tables": tables}
 
 
 def copy_fits_in_host_memory(copy_bytes: int, world: World) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_mome.model.table_options import TablePlace
 from megatron_mome.settings.fields import SettingsError
 from mome_launch.inference.devices import backend_for
 
@@ -49,7 +50,7 @@ class Scores:
 
 
 def evaluate_model(
-    model: str | Path, scores: Scores, *, device: str = "auto", dtype: str = "auto"
+    model: str | Path, scores: Scores, *, device: str = "auto", dtype: str = "auto", table_place: TablePlace = "device"
 ) -> dict[str, Any] | None:
     """Score a stored model. Under torchrun every rank must call it, and all but rank 0 get None."""
     tasks = scores.core_tasks()
@@ -67,4 +68,4 @@ def evaluate_model(
             search=scores.search,
             crowd=scores.crowd,
         )
-    return score_model(str(model), backend, text, tasks, facts)
+    return score_model(str(model), backend, text, tasks, facts, table_place)

@@ -6,7 +6,9 @@ from typing import Any
 from megatron_mome.backend import Backend
 from megatron_mome.evaluation.scorers import ModelScorer, Scorer, TransformersScorer
 from megatron_mome.generation.decoder import Decoder, Feeds, TransformersDecoder
+from megatron_mome.model.table_options import TablePlace, require_choice
 from megatron_mome.parallel.world import World
+from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.errors import CheckpointError, UnsupportedModelError
 from mome_checkpoints.formats.conventions import composes_text, stop_ids
 from mome_checkpoints.load_model import load_model
@@ -22,12 +24,12 @@ _ASSUMED_CONTEXT = 2048  # of a model whose config states none
 class OwnModel:
     """A stored model in our code, with its tokenizer as `codec`."""
 
-    def __init__(self, source: ModelSource, backend: Backend) -> None:
+    def __init__(self, source: ModelSource, backend: Backend, table_place: TablePlace = "device") -> None:
         self.source, self.codec = source, source.tokenizer()
         if composes_text(source.conventions):
             self.codec = self.codec.composing()
-        require_room_to_load(source.name, source.config, backend)
-        self.module = load_model(source, backend)
+        require_room_to_load(source.name, source.config, backend, source.table_dtype, table_place)
+        self.module = load_model(source, backend, table_place)
         self.context = source.config.context
         self.stop_ids = {self.codec.bos_id, *stop_ids(source.conventions)}
 
@@ -103,9 +105,10 @@ class TransformersCodec:
 AnyModel = OwnModel | TransformersModel
 
 
-def load_any(name: str, backend: Backend) -> AnyModel:
+def load_any(name: str, backend: Backend, table_place: TablePlace = "device") -> AnyModel:
     """Load a model with our code if that can compute it, and else with transformers."""
+    require_choice("table_place", table_place, TablePlace, SettingsError)
     try:
-        return OwnModel(open_model(name), backend)
+        return OwnModel(open_model(name), backend, table_place)
     except UnsupportedModelError:
         return TransformersModel(name, backend)

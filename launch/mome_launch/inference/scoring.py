@@ -21,6 +21,7 @@ from megatron_mome.evaluation.core import Progress, score_core
 from megatron_mome.evaluation.core_tasks import Task
 from megatron_mome.evaluation.scorers import Scorer
 from megatron_mome.evaluation.text import StoredRows, TextRows, score_text
+from megatron_mome.model.table_options import TablePlace
 from megatron_mome.parallel.world import World, join_world
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.store.run_folder import find_checkpoint
@@ -56,11 +57,16 @@ class FactChoice(NamedTuple):
 
 
 def score_model(
-    name: str, backend: Backend, text: TextChoice | None, tasks: Sequence[Task], facts: FactChoice | None = None
+    name: str,
+    backend: Backend,
+    text: TextChoice | None,
+    tasks: Sequence[Task],
+    facts: FactChoice | None = None,
+    table_place: TablePlace = "device",
 ) -> dict[str, Any] | None:
     """Score a model, of which each rank holds a copy. Every rank must call it, and all but rank 0 get None."""
     world = join_world(backend.device, timedelta(hours=1)) if job_size() > 1 else World()
-    model = _load_on_every_rank(name, backend, world)
+    model = _load_on_every_rank(name, backend, world, table_place)
     scorer = model.scorer(world)
     result: dict[str, Any] = {"model": name, "bpb": None, "core": None, "tasks": {}}
     with show_stages() if world.rank == 0 else nullcontext(lambda *_: None) as progress:
@@ -109,13 +115,13 @@ def _prepared_folder(source: str) -> Path | None:
     return folder if (folder / MANIFEST_NAME).exists() else None
 
 
-def _load_on_every_rank(name: str, backend: Backend, world: World) -> AnyModel:
+def _load_on_every_rank(name: str, backend: Backend, world: World, table_place: TablePlace) -> AnyModel:
     """Load the checkpoint that rank 0 chooses, since a live run may save a newer one between two ranks' looks."""
     chosen = None
     if world.rank == 0:
         with suppress(CheckpointError):  # `load_any` reads other kinds of model, or says what is wrong.
             chosen = find_checkpoint(Path(name).expanduser())
-    return load_any(world.gather(str(chosen.folder) if chosen else name)[0], backend)
+    return load_any(world.gather(str(chosen.folder) if chosen else name)[0], backend, table_place)
 
 
 def text_rows(text: TextChoice, model: AnyModel, progress: Progress) -> tuple[TextRows | StoredRows, int]:
