@@ -31,7 +31,6 @@ _SETTINGS = (
     "model_max_length",
     "padding_side",
     "truncation_side",
-    "split_special_tokens",
     "clean_up_tokenization_spaces",
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
     "response_template",

@@ -76,7 +76,8 @@ def test_transformers_alone_gives_our_logits_in_every_way_of_decoding(checked_al
 
 def test_the_tokenizer_and_the_cards_snippet_work_alone(checked_alone, data):
     tokenizer = Tokenizer.load(data / "tokenizer.json")
-    assert checked_alone["ids"] == [tokenizer.bos_id, *tokenizer.encode(TEXT)]
+    before, after = ([tokenizer.bos_id, *tokenizer.encode(part)] for part in TEXT.split("<|bos|>"))
+    assert checked_alone["ids"] == before + after
     assert checked_alone["card"].startswith("The")
 
 

@@ -71,13 +71,16 @@ CASES = {
             "chat_template": "{{ tool_token }}{{ mask_token }}{{ messages[0].content }}",
         }
     },
-    "the list of release 5": {SETTINGS: {"extra_special_tokens": ["<plan>"], "split_special_tokens": True}},
+    "the list of release 5": {SETTINGS: {"extra_special_tokens": ["<plan>"]}},
     "named templates": {
         SETTINGS: {"chat_template": "stale"},
         "chat_template.jinja": "{{ bos_token }}{{ messages[0].content }}\n",
         "additional_chat_templates/tool_use.jinja": "tools: {{ messages[0].content }}",
     },
-    "a class with its own steps": {SPEC: {"pre_tokenizer": DIGITS}, SETTINGS: {"tokenizer_class": "Qwen2Tokenizer"}},
+    "a class with its own steps": {
+        SPEC: {"pre_tokenizer": DIGITS},
+        SETTINGS: {"tokenizer_class": "Qwen2Tokenizer", "pad_token": "<|im_start|>"},
+    },
     "Llama's class": {SETTINGS: {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True, "unk_token": None}},
     "steps in sequences": {
         SPEC: {

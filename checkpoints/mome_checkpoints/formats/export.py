@@ -9,17 +9,15 @@ import torch
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.model.size import count_parameters
 from megatron_mome.settings.architecture import describe
-from mome_checkpoints.formats.conventions import TOKEN_IDS
 from mome_checkpoints.formats.export_code import ENTRY, write_code
+from mome_checkpoints.formats.export_tokenizer import exported_conventions, tokenizer_settings, tokenizer_spec
 from mome_checkpoints.formats.export_weights import write_weights
 from mome_checkpoints.formats.hub_format import EXPORT_VERSION
 from mome_checkpoints.formats.stock import is_stock, to_stock_config
 from mome_checkpoints.new_folder import new_folder
 from mome_checkpoints.source import ModelSource
 from mome_checkpoints.store.manifest import TOKENIZER
-from mome_data.bpe import leading_bos
-from mome_data.pretrained import CONFIG, GENERATION_CONFIG, OWN_MODEL_TYPE, RESTORED_PARTS, START_KEY, TOKENIZER_CONFIG
-from mome_data.tokenizer import Tokenizer
+from mome_data.pretrained import CONFIG, GENERATION_CONFIG, OWN_MODEL_TYPE, START_KEY, TOKENIZER_CONFIG
 
 _CARD = """\
 ---
@@ -58,8 +56,9 @@ def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes
     type_name = str(dtype).removeprefix("torch.")
     with new_folder(out) as folder:
         tokenizer = source.tokenizer()
-        conventions = source.conventions or _own_conventions(tokenizer)
-        _write_tokenizer(tokenizer, conventions, folder)
+        conventions = exported_conventions(source, tokenizer)
+        _write_json(folder / TOKENIZER, tokenizer_spec(tokenizer, conventions))
+        _write_json(folder / TOKENIZER_CONFIG, tokenizer_settings(conventions))
         _write_json(folder / CONFIG, _config_json(source, conventions, tokenizer.bos_id) | {"dtype": type_name})
         _write_json(folder / GENERATION_CONFIG, conventions["generation"])
         if not is_stock(config):
@@ -73,10 +72,8 @@ def _config_json(source: ModelSource, conventions: dict[str, Any], start_id: int
     content = to_stock_config(config) if is_stock(config) else _own_config(config)
     if config.bank:
         content["facts_fingerprint"] = source.facts_fingerprint
-    generation = conventions["generation"]
-    token_ids = conventions.get("token_ids") or {key: generation[key] for key in TOKEN_IDS if key in generation}
     # Without the None, transformers would fill in the default id of the config's class.
-    return content | {"bos_token_id": None, **token_ids, START_KEY: start_id}
+    return content | {"bos_token_id": None, **conventions["token_ids"], START_KEY: start_id}
 
 
 def _model_card(config: ModelConfig, type_name: str) -> str:
@@ -102,35 +99,6 @@ def _own_config(config: ModelConfig) -> dict[str, Any]:
         "shape": config.to_stored(),
         **config.transformers_fields(),
     }
-
-
-def _own_conventions(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return the conventions of a model trained here: BOS began every document, and so ended the one before."""
-    added = json.loads(tokenizer.json)["added_tokens"]
-    bos = next(token["content"] for token in added if token["id"] == tokenizer.bos_id)
-    return {
-        "tokenizer": dict.fromkeys(("bos_token", "eos_token", "pad_token"), bos) | {"split_special_tokens": True},
-        "generation": dict.fromkeys(TOKEN_IDS, tokenizer.bos_id),
-        "post_processor": leading_bos(tokenizer.bos_id, bos),
-        "truncation": None,
-        "padding": None,
-    }
-
-
-def _write_tokenizer(tokenizer: Tokenizer, conventions: dict[str, Any], folder: Path) -> None:
-    """Write the tokenizer with the parts put back that our copy of it had changed."""
-    spec = json.loads(tokenizer.json) | {part: conventions[part] for part in RESTORED_PARTS if part in conventions}
-    # The data's tokenizer may call a special token by another name than the model's, which would move it to a new id.
-    names = {token["id"]: token["content"] for token in conventions.get("added_tokens", []) if token["special"]}
-    spec["model"]["vocab"] = {names.get(index, token): index for token, index in spec["model"]["vocab"].items()}
-    _write_json(folder / TOKENIZER, spec)
-    # This class takes tokenizer.json as it is, in every release.
-    fixed = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    _write_json(folder / TOKENIZER_CONFIG, fixed | conventions["tokenizer"])
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
