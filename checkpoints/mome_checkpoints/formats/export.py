@@ -47,7 +47,14 @@ It reads a bank of facts, which knows a name by the tokens that it has after a s
 """
 
 
-def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes: int, with_text: bool = False) -> None:
+def export_model(
+    source: ModelSource,
+    out: Path,
+    dtype: torch.dtype,
+    shard_bytes: int,
+    with_text: bool = False,
+    table_dtype: str | None = None,
+) -> None:
     """Write `source` into the new or empty folder `out`.
 
     Nothing of the run's settings goes in, so no path or address does. A bank's training text needs `with_text`.
@@ -59,12 +66,13 @@ def export_model(source: ModelSource, out: Path, dtype: torch.dtype, shard_bytes
         conventions = exported_conventions(source, tokenizer)
         _write_json(folder / TOKENIZER, tokenizer_spec(tokenizer, conventions))
         _write_json(folder / TOKENIZER_CONFIG, tokenizer_settings(conventions))
-        _write_json(folder / CONFIG, _config_json(source, conventions, tokenizer.bos_id) | {"dtype": type_name})
+        types = {"dtype": type_name} | ({"table_dtype": table_dtype} if table_dtype else {})
+        _write_json(folder / CONFIG, _config_json(source, conventions, tokenizer.bos_id) | types)
         _write_json(folder / GENERATION_CONFIG, conventions["generation"])
         if not is_stock(config):
             write_code(config, folder)
         (folder / "README.md").write_text(_model_card(config, type_name), encoding="utf-8")
-        write_weights(source, folder, dtype, shard_bytes, with_text)
+        write_weights(source, folder, dtype, shard_bytes, with_text, table_dtype)
 
 
 def _config_json(source: ModelSource, conventions: dict[str, Any], start_id: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from megatron_mome.model.table_options import TableDtype
 from mome_launch.commands.options import Model, Plugins
 from mome_launch.inference.convert import DEFAULT_SHARD_MB, StoredType, export_folder, import_run
 from mome_launch.reports.output import JsonFlag, report
@@ -16,6 +17,9 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[StoredType, typer.Option(help="The type of the stored weights.")] = "fp32",
+    table_dtype: Annotated[
+        TableDtype | None, typer.Option(help="Quantise the memory's tables.", show_default="as --dtype")
+    ] = None,
     shard_mb: Annotated[
         int, typer.Option(min=1, help="Most megabytes in a file, unless one tensor has more.")
     ] = DEFAULT_SHARD_MB,
@@ -26,7 +30,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as a folder that Hugging Face transformers loads by itself."""
-    result = export_folder(model, out, dtype=dtype, shard_mb=shard_mb, with_text=with_text)
+    result = export_folder(model, out, dtype=dtype, table_dtype=table_dtype, shard_mb=shard_mb, with_text=with_text)
     report(result, as_json, partial(_print, advice=f"{out / 'README.md'} shows how to load it."))
 
 

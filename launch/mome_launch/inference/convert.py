@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from megatron_mome.model.table_options import TableDtype, require_choice
 from megatron_mome.settings.architecture import describe
 from megatron_mome.settings.fields import SettingsError
 
@@ -20,20 +21,30 @@ def export_folder(
     out: str | Path,
     *,
     dtype: StoredType = "fp32",
+    table_dtype: TableDtype | None = None,
     shard_mb: int = DEFAULT_SHARD_MB,
     with_text: bool = False,
 ) -> dict[str, Any]:
-    """Write a model as a folder that transformers loads by itself. `with_text` keeps a bank's spans of text."""
+    """Write a model as a folder that transformers loads by itself.
+
+    `table_dtype` quantises the memory's tables, and `with_text` keeps a bank's spans of text.
+    """
     if dtype not in _TORCH_NAMES:
         raise SettingsError(f"An export cannot be stored as {dtype}; use one of {', '.join(_TORCH_NAMES)}.")
+    if table_dtype is not None:
+        require_choice("table_dtype", table_dtype, TableDtype, SettingsError)
     from mome_checkpoints.open_model import open_model
 
     source = open_model(str(model))
+    if table_dtype and source.config.memory is None:
+        raise SettingsError(f"{model} has no memory, and so no table to quantise; leave out --table-dtype.")
     import torch
 
     from mome_checkpoints.formats.export import export_model
 
-    export_model(source, Path(out), getattr(torch, _TORCH_NAMES[dtype]), shard_mb * 10**6, with_text)
+    export_model(
+        source, Path(out), getattr(torch, _TORCH_NAMES[dtype]), shard_mb * 10**6, with_text, table_dtype=table_dtype
+    )
     return _summary(source, Path(out))
 
 
