@@ -8,7 +8,7 @@ import typer
 
 from mome_launch.cluster.failure import end_with_launcher, under_torchrun
 from mome_launch.commands.check import Ranks
-from mome_launch.commands.options import Device, Dtype, Model, Plugins, TextField
+from mome_launch.commands.options import Device, Dtype, Model, Plugins, TablePlaceOption, TextField
 from mome_launch.inference.evaluate import Scores, evaluate_model
 from mome_launch.reports.output import JsonFlag, report
 from mome_launch.reports.scores import print_scores
@@ -50,6 +50,7 @@ def evaluate(
     nproc: Ranks = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    table_place: TablePlaceOption = "device",
     plugins: Plugins = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -73,4 +74,4 @@ def evaluate(
         from mome_launch.cluster.torchrun import launch_ranks
 
         raise typer.Exit(launch_ranks(sys.argv[1:], nproc, as_json=False))
-    report(evaluate_model(model, scores, device=device, dtype=dtype), as_json, print_scores)
+    report(evaluate_model(model, scores, device=device, dtype=dtype, table_place=table_place), as_json, print_scores)

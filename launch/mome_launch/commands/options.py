@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from megatron_mome.model.table_options import TablePlace
 from megatron_mome.settings.plugins import load_plugins
 from mome_launch.recipes.files import split_arguments
 
@@ -16,6 +17,9 @@ Model = Annotated[
 Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu or cuda.")]
 Dtype = Annotated[str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), bf16 or fp32.")]
 TextField = Annotated[str, typer.Option(help="The JSON field or Parquet or Arrow column that holds the text.")]
+TablePlaceOption = Annotated[
+    TablePlace, typer.Option(help="Hold the memory's tables on the device, in host memory, or an export's on disk.")
+]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page with pictures.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --html replace a file.")]
 
