@@ -13,7 +13,8 @@ import torch
 
 from megatron_mome.bank.entries import Fact
 from megatron_mome.settings.schema import CheckpointSettings
-from mome_checkpoints.bank_store import StoredBank, writable_bank
+from mome_checkpoints.bank_store import StoredBank
+from mome_checkpoints.bank_writes import writable_bank
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.formats.export import export_model
 from mome_checkpoints.load_model import load_model

@@ -12,11 +12,12 @@ import xxhash
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.settings.stored_config import read_config, read_settings
 from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.store.bank_log import Write, log_of_checkpoint, read_writes
 from mome_checkpoints.store.hold import HeldFiles
 from mome_data.files import atomic_file
 
 FORMAT = "megatron-mome checkpoint"
-VERSION = 5
+VERSION = 6
 MANIFEST = "manifest.json"
 SETTINGS = "settings.json"
 TOKENIZER = "tokenizer.json"
@@ -44,6 +45,7 @@ class Provenance:
     facts_fingerprint: str = ""
     data_weights: dict[str, float] = field(default_factory=dict)  # by data set's fingerprint, from version 5 on
     branch: dict[str, Any] = field(default_factory=dict)  # if the run is a branch, from `Branch.to_stored`
+    bank_write: str = ""  # the id of the last write in the run's bank log that it has, from version 6 on
 
     @property
     def config(self) -> ModelConfig:
@@ -59,6 +61,7 @@ class Checkpoint:
     shapes: dict[str, list[int]]  # of each whole tensor, by name
     files: dict[str, FileEntry]
     held: HeldFiles | None = field(default=None, compare=False, repr=False)
+    later_writes: tuple[Write, ...] = field(default=(), compare=False, repr=False)  # see `with_later_writes`
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -92,6 +95,18 @@ class Checkpoint:
         }
         with atomic_file(self.folder / MANIFEST) as file:
             file.write(json.dumps({**content, "checksum": _checksum(content)}).encode())
+
+    def with_later_writes(self) -> "Checkpoint":
+        """Return this checkpoint with the writes that its run's bank has had since it was saved, as of now."""
+        if not self.provenance.model.get("bank"):
+            return self
+        writes = read_writes(log_of_checkpoint(self.folder), after=self.provenance.bank_write)
+        return replace(self, later_writes=tuple(writes))
+
+    @property
+    def last_write(self) -> str:
+        """The id of the newest write that its bank has, once the later ones are made."""
+        return self.later_writes[-1].id if self.later_writes else self.provenance.bank_write
 
     def lagging_tables(self) -> set[str]:
         """Return the tables whose stored weights may have missed updates. Reading one takes its optimizer state."""

@@ -109,9 +109,10 @@ def find_checkpoint(path: Path) -> Checkpoint:
         checkpoint = _named_checkpoint(path).holding_its_model()
         try:
             if Checkpoint.open(checkpoint.folder).files == checkpoint.files:  # Otherwise its bank has just been edited.
-                return checkpoint
+                break
         except CheckpointError:
             continue  # It has just been removed. The next attempt finds a newer one, or says what is wrong.
+    return checkpoint.with_later_writes()
 
 
 def _named_checkpoint(path: Path) -> Checkpoint:

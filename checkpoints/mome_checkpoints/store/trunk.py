@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.new_folder import new_folder
+from mome_checkpoints.store.bank_log import LOG, log_of_checkpoint
 from mome_checkpoints.store.manifest import Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder, find_checkpoint
 
@@ -26,7 +27,7 @@ def open_trunk(run: RunFolder, branch_from: str) -> Trunk:
         if not run.trunk.exists():
             checkpoint = find_checkpoint(Path(branch_from).expanduser().resolve())
             return Trunk(checkpoint, branch_from, str(checkpoint.folder))
-        trunk = Trunk(Checkpoint.open(run.trunk), **json.loads((run.trunk / _ORIGIN).read_bytes()))
+        trunk = Trunk(_linked(run), **json.loads((run.trunk / _ORIGIN).read_bytes()))
     except CheckpointError as error:
         raise CheckpointError(f"run.branch_from={branch_from}: {error}{_other_choices(branch_from)}") from error
     if not names_the_trunk(branch_from, trunk.named, trunk.origin):
@@ -60,6 +61,12 @@ def link_trunk(run: RunFolder, trunk: Trunk) -> Trunk:
             except OSError:  # it is on another file system, or belongs to another user
                 shutil.copyfile(source, folder / name)
         replace(trunk.checkpoint, folder=folder).write()
+        if trunk.checkpoint.later_writes:
+            shutil.copy(log_of_checkpoint(trunk.checkpoint.folder), folder / LOG)
         (folder / _ORIGIN).write_text(json.dumps({"named": trunk.named, "origin": trunk.origin}))
     trunk.checkpoint.release()
-    return trunk._replace(checkpoint=Checkpoint.open(run.trunk))
+    return trunk._replace(checkpoint=_linked(run))
+
+
+def _linked(run: RunFolder) -> Checkpoint:
+    return Checkpoint.open(run.trunk).with_later_writes()

@@ -7,7 +7,15 @@ import typer
 
 from mome_launch.commands.options import Device, Dtype, Model, Plugins
 from mome_launch.inference import bank as banks
-from mome_launch.reports.bank import print_answer, print_built, print_changes, print_entries, print_trace
+from mome_launch.reports.bank import (
+    print_answer,
+    print_applied,
+    print_built,
+    print_changes,
+    print_diff,
+    print_entries,
+    print_trace,
+)
 from mome_launch.reports.output import JsonFlag, report
 
 bank = typer.Typer(help="Build, read, trace and edit ExplicitLM's facts.", no_args_is_help=True, rich_markup_mode=None)
@@ -19,10 +27,14 @@ ModelOrFacts = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a che
 Limit = Annotated[
     int | None, typer.Option(min=0, help="Most entries; 0 is all.", show_default=f"{_SHOWN_ENTRIES}; all with --json")
 ]
-Subject = Annotated[str, typer.Argument()]
-Relation = Annotated[str, typer.Argument()]
-Value = Annotated[str, typer.Argument()]
+Subject = Annotated[str, typer.Argument(help="What the fact is about, such as France.")]
+Relation = Annotated[str, typer.Argument(help="Such as capital.")]
+Value = Annotated[str, typer.Argument(help="Such as Paris.")]
 Source = Annotated[str, typer.Option(help="Where the fact comes from. It is kept with it, and logged.")]
+Names = Annotated[list[Path] | None, typer.Option(help="Ids and the names that replace them; may be repeated.")]
+FactFiles = Annotated[list[Path], typer.Argument(help="Files of facts, as for `build`, or a folder from it.")]
+RevertEdits = Annotated[bool, typer.Option("--revert-edits", help="Also take the file's side where you have edited.")]
+DeleteMissing = Annotated[bool, typer.Option("--delete-missing", help="Delete the facts that even a short file lacks.")]
 
 
 @bank.command()
@@ -34,15 +46,13 @@ def build(
     templates: Annotated[
         Path | None, typer.Option(help="Wordings: a relation or *, and text with [X] and [Y].")
     ] = None,
-    names: Annotated[
-        list[Path] | None, typer.Option(help="Ids and the names that replace them; may be repeated.")
-    ] = None,
+    names: Names = None,
     tokenizer: Annotated[str | None, typer.Option(help="As for `mome prepare`. By default one is trained.")] = None,
     entry_length: Annotated[int, typer.Option(min=12, max=64, help="Token ids in an entry.")] = 16,
     held_out: Annotated[float, typer.Option(min=0, max=0.9, help="Share of subjects kept for testing.")] = 0.1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn files of facts into a bank to train with. Every row that it refuses is listed."""
+    """Turn files of facts into a bank to train with. Every fact that it refuses is listed."""
     result = banks.build_facts(
         files,
         out,
@@ -148,6 +158,44 @@ def delete(
 ) -> None:
     """Remove a fact, or a span of training text."""
     report(banks.delete_entries(model, subject, relation, value, entry_id=entry_id), as_json, print_changes)
+
+
+@bank.command()
+def diff(
+    model: Model,
+    files: FactFiles,
+    names: Names = None,
+    revert_edits: RevertEdits = False,
+    delete_missing: DeleteMissing = False,
+    plugins: Plugins = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show how a file of facts differs from the bank, and what `apply` would do."""
+    result = banks.diff_facts(model, files, names=names or (), revert_edits=revert_edits, delete_missing=delete_missing)
+    report(result, as_json, print_diff)
+
+
+@bank.command()
+def apply(
+    model: Model,
+    files: FactFiles,
+    names: Names = None,
+    revert_edits: RevertEdits = False,
+    delete_missing: DeleteMissing = False,
+    plugins: Plugins = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make the changes that `diff` shows, all or none."""
+    result = banks.apply_facts(
+        model, files, names=names or (), revert_edits=revert_edits, delete_missing=delete_missing
+    )
+    report(result, as_json, print_applied)
+
+
+@bank.command()
+def undo(model: Model, plugins: Plugins = None, as_json: JsonFlag = False) -> None:
+    """Take back the last add, edit, delete or apply. Run it again for the one before."""
+    report(banks.undo_write(model), as_json, print_changes)
 
 
 def _limit(given: int | None, as_json: bool) -> int:

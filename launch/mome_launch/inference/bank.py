@@ -5,11 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_mome.bank.comparison import Comparison, Difference, replacements
+from megatron_mome.bank.entries import Fact, tidy
+from megatron_mome.bank.marks import values_by_key
 from megatron_mome.settings.fields import SettingsError
+from mome_data.errors import DataError
 from mome_launch.inference.devices import backend_for
 
 if TYPE_CHECKING:
     from megatron_mome.bank.editor import BankEditor, Change
+    from mome_checkpoints.bank_store import StoredBank
 
 Result = dict[str, Any]
 
@@ -42,8 +47,6 @@ def build_facts(
 
 def list_entries(model: str | Path, subject: str | None = None, *, text: bool = False, limit: int = 0) -> Result:
     """List the facts of a model or a built bank, or with `text` its spans of training text. A `limit` of 0 is all."""
-    from megatron_mome.bank.entries import tidy
-
     entries = _entries(model, facts=not text, spans=text)
     if subject is not None:
         entries = (entry for entry in entries if entry["subject"] == tidy(subject))
@@ -52,8 +55,6 @@ def list_entries(model: str | Path, subject: str | None = None, *, text: bool = 
 
 def search_entries(model: str | Path, words: Sequence[str], *, limit: int = 0) -> Result:
     """List the facts and spans of text that hold all of `words`, in any case and any field."""
-    from megatron_mome.bank.entries import tidy
-
     wanted = tidy(" ".join(words)).casefold().split()
     entries = _entries(model, facts=True, spans=True)
     return _first([entry for entry in entries if all(word in entry_line(entry).casefold() for word in wanted)], limit)
@@ -84,8 +85,6 @@ def trace(model: str | Path, prompt: str, *, max_tokens: int = 16, device: str =
 
 def add_fact(model: str | Path, subject: str, relation: str, value: str, *, source: str = "mome bank add") -> Result:
     """Write a fact into a stored model, beside any other values of its subject and relation."""
-    from megatron_mome.bank.entries import Fact
-
     return _write(model, lambda editor: editor.add(Fact(subject, relation, value)), source)
 
 
@@ -99,8 +98,6 @@ def edit_fact(
     source: str = "mome bank edit",
 ) -> Result:
     """Replace a fact's value in a stored model. `old` says which value, if there are several."""
-    from megatron_mome.bank.entries import Fact
-
     return _write(model, lambda editor: editor.edit(Fact(subject, relation, value), old), source)
 
 
@@ -118,15 +115,101 @@ def delete_entries(
     return _write(model, change, "mome bank delete")
 
 
+def diff_facts(
+    model: str | Path,
+    files: Sequence[str | Path],
+    *,
+    names: Sequence[Path] = (),
+    revert_edits: bool = False,
+    delete_missing: bool = False,
+) -> Result:
+    """Return how files of facts differ from a bank, and which differences `apply_facts` would act on."""
+    sources = _read_facts(files, names)
+    from mome_checkpoints.bank_store import StoredBank
+    from mome_checkpoints.open_model import open_model
+
+    comparison = _compare(StoredBank(open_model(str(model))), sources, files)
+    found = comparison.for_apply(revert_edits=revert_edits, delete_missing=delete_missing)
+    return {group: _listed_differences(differences) for group, differences in found.items()}
+
+
+def apply_facts(
+    model: str | Path,
+    files: Sequence[str | Path],
+    *,
+    names: Sequence[Path] = (),
+    revert_edits: bool = False,
+    delete_missing: bool = False,
+) -> Result:
+    """Give a stored model's bank the facts of some files, in one write. The result also lists what was left alone."""
+    sources = _read_facts(files, names)
+    from mome_checkpoints.bank_writes import writable_bank
+
+    with writable_bank(str(model)) as stored:
+        comparison = _compare(stored, sources, files)
+        found = comparison.for_apply(revert_edits=revert_edits, delete_missing=delete_missing)
+        changes = stored.editor.replace(replacements(found.pop("take")))
+        if changes:
+            stored.commit(changes, sources, from_new_version=comparison.is_new_version)
+    return _written(stored, changes) | {group: _listed_differences(differences) for group, differences in found.items()}
+
+
+def undo_write(model: str | Path) -> Result:
+    """Take back a stored model's last write. Another call takes back the one before."""
+    from mome_checkpoints.bank_writes import writable_bank
+
+    with writable_bank(str(model)) as stored:
+        changes = stored.undo()
+    return _written(stored, changes)
+
+
+def _read_facts(files: Sequence[str | Path], names: Sequence[Path]) -> dict[Fact, str]:
+    """Return the source of each fact in some files or built folders. A line that cannot be read refuses them all."""
+    from megatron_mome.bank.building import BankInputs, read_inputs
+    from megatron_mome.bank.fact_set import FactSet
+
+    sources: dict[Fact, str] = {}
+    for path in (Path(file).expanduser() for file in files):
+        if path.is_dir():
+            built = FactSet.load(path)
+            sources |= zip((entry.text(built.tokenizer) for entry in built.entries), built.sources, strict=True)
+            continue
+        read = read_inputs(BankInputs([path], names=names))
+        problems = [f"{each['source']}: {each['reason']}" for each in read.report.refused]
+        problems += [f"{place}: a field is empty" for fact, (place, _) in read.facts.items() if not all(fact)]
+        if problems:
+            raise DataError(f"{path} has lines that cannot be used ({len(problems):,}), such as {problems[0]}.")
+        if not read.facts:
+            raise DataError(f"{path} holds no fact.")
+        sources |= {fact: source for fact, (_, source) in read.facts.items()}
+    return sources
+
+
+def _compare(stored: "StoredBank", facts: Iterable[Fact], files: Sequence[str | Path]) -> Comparison:
+    in_bank = values_by_key(stored.editor.facts())
+    return Comparison(in_bank, values_by_key(facts), stored.marks, file_name=Path(files[0]).name)
+
+
+def _listed_differences(differences: Iterable[Difference]) -> list[Result]:
+    return [
+        {"subject": subject, "relation": relation, "bank": list(in_bank), "file": list(in_file)}
+        for (subject, relation), in_bank, in_file in differences
+    ]
+
+
 def _write(model: str | Path, change: Callable[["BankEditor"], list["Change"]], source: str) -> Result:
-    from mome_checkpoints.bank_store import log_path, writable_bank
+    from mome_checkpoints.bank_writes import writable_bank
 
     with writable_bank(str(model)) as stored:
         changes = change(stored.editor)
         if changes:
             stored.commit(changes, source)
+    return _written(stored, changes)
+
+
+def _written(stored: "StoredBank", changes: Sequence["Change"]) -> Result:
     listed = [{"id": id_, "old": old and old._asdict(), "new": new and new._asdict()} for id_, old, new in changes]
-    return {"changes": listed, "log": str(log_path(stored.source))}
+    return {"changes": listed, "remaining_tokens": stored.editor.remaining_tokens(changes), "log": str(stored.log)}
 
 
 def _entries(model: str | Path, *, facts: bool, spans: bool) -> Iterable[Result]:

@@ -1,6 +1,6 @@
 """The results of `mome bank`, for people. An entry's text may come from any file, so it is printed with escapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from mome_launch.inference.bank import entry_line
@@ -8,12 +8,19 @@ from mome_launch.reports.sheets import Sheet, print_sheets, visible
 
 Result = Mapping[str, Any]
 
+_SHOWN = 50
+_HEADINGS = {
+    "take": "Changes that apply makes ({count:,}):",
+    "edited": "Edits that stand against the file, unless --revert-edits ({count:,}):",
+    "missing": "Facts that the file lacks, which stay unless --delete-missing ({count:,}):",
+}
+
 
 def print_built(result: Result) -> None:
     for refused in result["refused"]:
         print(visible(f"refused {refused['source']}: {refused['reason']}"))
     print("Built {out}: {facts:,} facts, {subjects:,} subjects, {relations:,} relations".format(**result))
-    left_out = f"{len(result['refused']):,} rows were refused, and {result['repeated']:,} repeated."
+    left_out = f"{len(result['refused']):,} facts were refused, and {result['repeated']:,} repeated."
     print(f"{left_out} The first fact: {visible(result['first'])}")
 
 
@@ -42,10 +49,48 @@ def print_trace(result: Result) -> None:
 
 
 def print_changes(result: Result) -> None:
-    for change in result["changes"]:
+    changes, tokens = result["changes"], result["remaining_tokens"]
+    for change in changes[:_SHOWN]:
         old, new = (visible(entry_line(fact)) if fact else "(empty)" for fact in (change["old"], change["new"]))
         print(f"entry {change['id']}: {old}  ->  {new}")
-    print(f"Logged in {result['log']}" if result["changes"] else "The bank already says that.")
+    _print_rest(changes)
+    if tokens:
+        print(f"The tokenizer still has these tokens of what was removed: {visible(', '.join(tokens[:_SHOWN]))}")
+        _print_rest(tokens)
+    if changes:
+        print(f"Logged in {result['log']}")
+    elif not result.get("edited"):
+        print("The bank already says that.")
+
+
+def print_applied(result: Result) -> None:
+    print_changes(result)
+    _print_differences(result)
+
+
+def print_diff(result: Result) -> None:
+    _print_differences(result)
+    if not any(result.values()):
+        print("The bank and the file hold the same facts.")
+
+
+def _print_differences(result: Result) -> None:
+    """Print the bank's values after a minus and the file's after a plus, under what `apply` does about them."""
+    for group, heading in _HEADINGS.items():
+        differences = result.get(group)
+        if not differences:
+            continue
+        print(heading.format(count=len(differences)))
+        for each in differences[:_SHOWN]:
+            for sign, values, others in (("-", each["bank"], each["file"]), ("+", each["file"], each["bank"])):
+                for value in (value for value in values if value not in others):
+                    print(visible(f"{sign} {each['subject']} | {each['relation']} | {value}"))
+        _print_rest(differences)
+
+
+def _print_rest(items: Sized) -> None:
+    if len(items) > _SHOWN:
+        print(f"... and {len(items) - _SHOWN:,} more; --json lists all")
 
 
 def _described(entry: Result | None) -> str:

@@ -51,7 +51,7 @@ def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
         print(f"refused {each['source']}: {each['reason']}", file=sys.stderr)
     if refused:
         print(
-            f"{len(refused):,} rows are left out. `mome bank build` lists all; bank.length fits longer ones.",
+            f"{len(refused):,} facts are left out. `mome bank build` lists all; bank.length fits longer ones.",
             file=sys.stderr,
         )
 

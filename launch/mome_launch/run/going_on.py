@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from megatron_mome.bank.marks import EDITABLE_MODES
 from megatron_mome.settings.architecture import ROTARY_SETTINGS, model_config, shape_of_weights, shape_settings
 from megatron_mome.settings.fields import SettingsError
 from megatron_mome.settings.schema import Settings
@@ -28,7 +29,9 @@ def check_resume(settings: Settings, run: RunFolder, corpus: Corpus, checkpoint:
     branch, branch_from = Branch.recorded_in(checkpoint), settings.run.branch_from
     if branch_from and not (branch and names_the_trunk(branch_from, saved["run.branch_from"], branch.origin)):
         changes.append(describe_change("run.branch_from", Change(saved["run.branch_from"], branch_from)))
-    if checkpoint.provenance.data_fingerprint != corpus.fingerprint:
+    # Without text of its own, a run's data set is only a by-product of its facts, which are checked by themselves.
+    has_only_facts = settings.bank.path and not (settings.data.paths or saved["data.path"] or saved["data.mix"])
+    if checkpoint.provenance.data_fingerprint != corpus.fingerprint and not has_only_facts:
         before = saved["data.path"] or as_text(saved["data.mix"])
         if settings.data.mix:
             changes.append(f"data.mix={as_text(settings.data.mix)} has other data sets or shares than {before} had")
@@ -131,10 +134,10 @@ def _changes_of_course(settings: Settings, checkpoint: Checkpoint) -> list[str]:
         fixed.append("bank.questions")  # with the step, it gives the place in the text
     changes = changes_that_matter({key: saved[key] for key in fixed}, settings.flat())
     facts = open_facts(settings)
-    if checkpoint.provenance.facts_fingerprint != (facts.fingerprint if facts else ""):
-        changes.append(
-            f"bank.path={settings.bank.path} holds other facts than before (`mome bank add` changes a run's)"
-        )
+    before, now = checkpoint.provenance.facts_fingerprint, facts.fingerprint if facts else ""
+    is_compared_with_the_bank = before and now and settings.bank.mode in EDITABLE_MODES  # in `bank_start.py`
+    if before != now and not is_compared_with_the_bank:
+        changes.append(f"bank.path={settings.bank.path} holds other facts than before")
     return changes
 
 

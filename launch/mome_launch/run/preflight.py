@@ -5,11 +5,12 @@ import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from megatron_mome.bank.fact_set import TEXT
+from megatron_mome.bank.marks import EDITABLE_MODES, MARKS
 from megatron_mome.evaluation.core_tasks import read_tasks
 from megatron_mome.model.config import ModelConfig
 from megatron_mome.settings.architecture import model_config, shape_of_weights, shape_settings
@@ -19,7 +20,8 @@ from megatron_mome.settings.schema import Settings
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.formats.group_map import read_groups
 from mome_checkpoints.open_model import open_model
-from mome_checkpoints.source import ModelSource
+from mome_checkpoints.source import CheckpointSource, ModelSource
+from mome_checkpoints.store.bank_log import LOG
 from mome_checkpoints.store.lock import LOCK, was_locked
 from mome_checkpoints.store.manifest import MANIFEST, Checkpoint
 from mome_checkpoints.store.run_folder import RunFolder
@@ -32,6 +34,9 @@ from mome_launch.run.changes import changes_since, describe_change, result_chang
 from mome_launch.run.data import locate_tokenizer, open_data
 from mome_launch.run.facts import build_if_needed, facts_folder, open_facts
 from mome_launch.run.going_on import changes_that_matter, check_branch, check_resume
+
+if TYPE_CHECKING:
+    from mome_launch.run.bank_start import BankStart
 
 METRICS, STATUS = "metrics.jsonl", "status.json"
 SOURCE_BPB = "val_bpb/"  # in a step's record, before the name of each source of a mixture
@@ -46,6 +51,7 @@ class Start:
     source: ModelSource | None = None
     branch: Branch | None = None  # if the run is one
     trunk: Trunk | None = None  # if the checkpoint is not yet the branch's own
+    bank: "BankStart | None" = None  # if a stored bank must be brought up to date
 
     def settled(self, settings: Settings) -> Settings:
         """Return the settings with what the checkpoint decides: where the run came from, and a cooldown's end."""
@@ -124,9 +130,30 @@ def _open_data_and_facts(settings: Settings, run: RunFolder) -> Corpus:
 
 def find_start(settings: Settings, run: RunFolder, dataset: Corpus) -> Start:
     """Return what the run starts from, and refuse a checkpoint that these settings and data cannot continue."""
+    start = _stored_start(settings, run, dataset)
+    return replace(start, bank=_bank_start(settings, start))
+
+
+def _bank_start(settings: Settings, start: Start) -> "BankStart | None":
+    """Merge the run's facts and logged writes into the bank that it starts with. Only this may load torch."""
+    checkpoint = start.checkpoint
+    source = CheckpointSource.of(checkpoint) if checkpoint else start.source
+    if source is None or source.config.bank not in EDITABLE_MODES:
+        return None
+    facts = open_facts(settings)
+    if checkpoint and MARKS in checkpoint.shapes and not checkpoint.later_writes:
+        is_unchanged = source.facts_fingerprint == (facts.fingerprint if facts else "")
+        if is_unchanged:
+            return None
+    from mome_launch.run.bank_start import plan_bank_start
+
+    return plan_bank_start(settings, source, facts, start.resumes)
+
+
+def _stored_start(settings: Settings, run: RunFolder, dataset: Corpus) -> Start:
     if checkpoint := run.latest():
         check_resume(settings, run, dataset, checkpoint)
-        return Start(checkpoint, resumes=True, branch=Branch.recorded_in(checkpoint))
+        return Start(checkpoint.with_later_writes(), resumes=True, branch=Branch.recorded_in(checkpoint))
     if settings.run.branch_from:
         trunk = open_trunk(run, settings.run.branch_from)
         branch = Branch.begin(trunk, settings, dataset)
@@ -212,7 +239,8 @@ def _refuse_to_overwrite(run: RunFolder) -> None:
     for path in (run.path / METRICS, run.path / STATUS, run.path / LOCK):
         if path.exists() and path.stat().st_size and not was_locked(run.path):
             raise CheckpointError(f"{path} is not from a run of ours and would be lost; set another run.dir.")
-    if (run.path / STATUS).exists() and '"running"' not in (run.path / STATUS).read_text():
+    has_edits = (run.path / LOG).exists() and (run.path / LOG).stat().st_size
+    if has_edits or ((run.path / STATUS).exists() and '"running"' not in (run.path / STATUS).read_text()):
         raise CheckpointError(
             f"{run.checkpoints} is empty or gone, and starting again would erase the run's records. "
             "Put a checkpoint back, or set another run.dir."

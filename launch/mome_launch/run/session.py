@@ -1,6 +1,7 @@
 """Wires one rank's trainer to the job's data and checkpoints."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -78,6 +79,7 @@ class Session:
         core = settings.eval.core
         self._core_tasks = read_tasks(Path(core).expanduser(), (), settings.eval.core_items) if core else []
         self.facts = open_facts(settings)
+        self._facts_fingerprint = self.facts.fingerprint if self.facts else ""
         self.has_text = self.facts is None or settings.bank.questions < 1
         self.validated_sources = [each for each in sources_of(dataset) if each.dataset.val and self.has_text]
         self._require_same_inputs()
@@ -93,11 +95,17 @@ class Session:
         self._conventions = start.checkpoint.provenance.conventions if start.checkpoint else {}
         if start.source:
             self._conventions = start.source.conventions_for(config)
+        # A new run or a branch has a bank log of its own, which starts empty.
+        self._bank_write = start.checkpoint.last_write if start.checkpoint and not start.trunk else ""
         self.on_saved: Callable[[int], None] = lambda step: None
         self._savers = world.with_new_host_group()
         self._saving: Future[None] | None = None
 
         self._restore(start)
+        if isinstance(hook, QuestionsHook):
+            self.facts = hook.facts  # as edits have left them
+        if start.bank and world.rank == 0:
+            print(*(f"bank   {note}\n" for note in start.bank.notes), sep="", end="", file=sys.stderr)
         if start.source:
             start.source.release()
 
@@ -179,7 +187,7 @@ class Session:
                 self.settings,
                 config,
                 self.facts,
-                known_facts=start.source.facts_fingerprint if start.source else "",
+                update=start.bank.update if start.bank else None,
                 tokenizer=self._tokenizer,
                 world=self.world,
                 device=device,
@@ -187,10 +195,6 @@ class Session:
         if self.facts:
             return QuestionsHook(self.settings, config, self.facts)
         return Hook()
-
-    @property
-    def _facts_fingerprint(self) -> str:
-        return self.facts.fingerprint if self.facts else ""
 
     def _history_state(self, history: History) -> dict[str, Shard]:
         return {HISTORY: Shard.whole(history.lines, primary=self.world.rank == 0)} if self.trainer.tables else {}
@@ -206,6 +210,7 @@ class Session:
             facts_fingerprint=self._facts_fingerprint,
             data_weights=weights_of(self.dataset),
             branch=self.branch.to_stored() if self.branch else {},
+            bank_write=self._bank_write,
         )
 
     def _write(

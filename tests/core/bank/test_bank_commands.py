@@ -143,8 +143,12 @@ def test_a_new_run_adds_other_facts_to_the_bank_that_it_starts_with(run, tmp_pat
     with pytest.raises(SettingsError, match=r"run\.init_from"):  # and that leaves facts with another tokenizer behind
         train("", tmp_path / "next", train__freeze="backbone", **changes)
     train("", tmp_path / "next", run__init_from=str(run), **changes)
-    before, after = (bank("show", model)["entries"] for model in (run, tmp_path / "next"))
-    assert after[:-1] == before and (after[-1]["value"], after[-1]["source"]) == ("Torbel", "more.csv:2")
+    before, after = (
+        {(entry["subject"], entry["value"], entry["source"]) for entry in bank("show", model)["entries"]}
+        for model in (run, tmp_path / "next")
+    )
+    assert after - before == {("Kalo", "Fi", "more.csv:1"), ("Mimi Vale", "Torbel", "more.csv:2")}
+    assert {value for _, value, _ in before - after} == {"Salt", "Zinvalo"}
 
 
 def test_any_entry_can_be_deleted_by_its_id(export):
