@@ -17,14 +17,17 @@ from megatron_mome.bank.marks import EDITABLE_MODES, MARKS, Key, Mark, Marks, di
 from megatron_mome.model.bank import Bank, is_fact
 from megatron_mome.parallel.shard import Shard
 from mome_checkpoints.errors import CheckpointError
+from mome_checkpoints.formats.conventions import read_json
 from mome_checkpoints.formats.hub_format import HubSource
 from mome_checkpoints.source import CheckpointSource, ModelSource
 from mome_checkpoints.store.bank_log import LOG, LoggedChange, Write, leading_to, log_of_checkpoint, read_writes
 from mome_checkpoints.store.shards import load_shards, read_whole
 from mome_data.mixture import ROWS_PER_SOURCE
+from mome_data.pretrained import CONFIG
 
 # In an export, these two are metadata of the file that holds the entries, so that one rename replaces all three.
 EXPORTED_MARKS, EXPORTED_LAST_WRITE = "bank_marks", "bank_last_write"
+EXPORTED_FILE_DIGEST = "facts_digest"  # in config.json
 
 
 def has_bank(source: ModelSource) -> bool:
@@ -107,11 +110,11 @@ class StoredBank:
         """The stored marks, and those that only the log has."""
         if isinstance(self.source, CheckpointSource):
             stored = read_whole(self.source.checkpoint, [MARKS])
-            marks = unpacked_marks(stored[MARKS]) if stored else self._marks_before_version_6()
+            marks = unpacked_marks(stored[MARKS]) if stored else self._missing_marks()
             writes = list(self.source.checkpoint.later_writes)
         else:
             exported = self._exported.get(EXPORTED_MARKS)
-            marks = Marks.from_json(exported) if exported else self._marks_before_version_6()
+            marks = Marks.from_json(exported) if exported else self._missing_marks()
             writes = self.writes
         self._mark_unmarked([change for write in writes if not write.has_marks for change in write.changes], marks)
         for write in writes:
@@ -126,11 +129,13 @@ class StoredBank:
         with safe_open(self.source.tensors[self.source.key_of(ENTRIES)].path, framework="pt") as file:
             return file.metadata() or {}
 
-    def _marks_before_version_6(self) -> Marks:
-        """Return no marks. They lack nothing only if the bank has had no edit but those in its run's log."""
+    def _missing_marks(self) -> Marks:
+        """Stand in for marks that were not stored. They are complete only if the run's log has all of the edits."""
         has_never_had_facts = not self.source.facts_fingerprint and not is_fact(self.editor.bank.entries).any()
         if not isinstance(self.source, CheckpointSource):
-            return Marks(is_complete=has_never_had_facts)
+            # transformers keeps config.json when it saves a model again, and drops the metadata of the weights.
+            stated = read_json(self.source.folder / CONFIG) if isinstance(self.source, HubSource) else {}
+            return Marks(is_complete=has_never_had_facts, file_digest=stated.get(EXPORTED_FILE_DIGEST, ""))
         checkpoint = self.source.checkpoint
         settings = checkpoint.settings()
         is_inherited = settings["run.init_from"] or settings["run.branch_from"]
@@ -160,7 +165,7 @@ class StoredBank:
                 self.note_sources(self.editor.clear(change.id), [""])
             pairs.append((None if is_span else change.old, change.new))
         sources = {change.new: change.source for change in write.changes}
-        changes = self.editor.replace(pairs)
+        changes = self.editor.replace(pairs, {change.new: change.id for change in write.changes if change.new})
         self.note_sources(changes, [sources.get(change.new, "") for change in changes])
 
     def _source_of(self, entry_id: int) -> str | None:
@@ -182,6 +187,12 @@ def export_metadata(source: ModelSource) -> dict[str, str]:
     if not has_bank(source):
         return {}
     return {EXPORTED_MARKS: StoredBank(source).marks.for_export().to_json(), EXPORTED_LAST_WRITE: ""}
+
+
+def export_config(source: ModelSource) -> dict[str, str]:
+    """Return the fields of a new export's config.json by which it knows the file that it was trained with."""
+    digests = {EXPORTED_FILE_DIGEST: StoredBank(source).marks.file_digest} if has_bank(source) else {}
+    return {"facts_fingerprint": source.facts_fingerprint, **digests}
 
 
 def imported_tensors(source: ModelSource) -> dict[str, Shard]:

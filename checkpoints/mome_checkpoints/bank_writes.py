@@ -50,7 +50,7 @@ class WritableBank(StoredBank):
         if write is None:
             raise CheckpointError(f"{self.log} has no write of a fact that is left to undo.")
         pairs = [(change.new, change.old if change.old and change.old.relation else None) for change in write.changes]
-        changes = self.editor.replace(pairs)
+        changes = self.editor.replace(pairs, {change.old: change.id for change in write.changes if change.old})
         if not changes:
             raise CheckpointError(f"The last write in {self.log} is not in {self.source.name}, so it was not undone.")
 

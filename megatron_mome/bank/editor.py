@@ -1,6 +1,6 @@
 """Reads and writes a loaded bank by subject and relation. A write needs no training, and the next pass sees it."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,8 +97,13 @@ class BankEditor:
         self.bank.write(torch.tensor([entry_id]), self._rows([None]))
         return [Change(entry_id, old, None)]
 
-    def replace(self, replacements: Sequence[Replacement]) -> list[Change]:
-        """Put each new fact in the entry of its old one. Either may be None, and what is done already is skipped."""
+    def replace(
+        self, replacements: Sequence[Replacement], former_ids: Mapping[Fact, int] | None = None
+    ) -> list[Change]:
+        """Put each new fact in the entry of its old one. Either may be None, and what is done already is skipped.
+
+        A fact without an old one gets its id in `former_ids`, if that entry is empty.
+        """
         held = self.facts({fact.subject for pair in replacements for fact in pair if fact})
         changes: dict[int, Change] = {}
         unplaced: list[Fact] = []
@@ -114,7 +119,7 @@ class BankEditor:
                 unplaced.append(new)
             if new:
                 held[new] = -1  # Its entry no longer matters.
-        changes |= {change.id: change for change in self._placed(unplaced, changes.values())}
+        changes |= {change.id: change for change in self._placed(unplaced, former_ids or {}, changes.values())}
 
         entries = [change.new and self._encode(change.new) for change in changes.values()]
         if changes:
@@ -143,16 +148,20 @@ class BankEditor:
         was_its_last = all(fact.relation == ALIAS for fact in others) and facts[0].relation != ALIAS
         return self.replace([(fact, None) for fact in [*facts, *(others if was_its_last else [])]])
 
-    def _placed(self, facts: Sequence[Fact], others: Iterable[Change]) -> list[Change]:
+    def _placed(self, facts: Sequence[Fact], former_ids: Mapping[Fact, int], others: Iterable[Change]) -> list[Change]:
         """Give entries to new facts: free ones, and in a full bank those that `others` are about to empty."""
         if not facts:
             return []
-        places = [(entry_id, self.text(entry_id)) for entry_id in self.bank.room_for_facts(len(facts)).tolist()]
+        returned = {former_ids[fact]: fact for fact in facts if fact in former_ids and not self.text(former_ids[fact])}
+        changes = [Change(entry_id, None, fact) for entry_id, fact in returned.items()]
+        rest = [fact for fact in facts if returned.get(former_ids.get(fact, -1)) != fact]
+        free = [entry_id for entry_id in self.bank.room_for_facts(len(facts)).tolist() if entry_id not in returned]
+        places = [(entry_id, self.text(entry_id)) for entry_id in free[: len(rest)]]
         places += [(change.id, change.old) for change in others if change.new is None]
-        if len(places) < len(facts):
+        if len(places) < len(rest):
             full = f"all {self.bank.capacity:,} entries would hold facts"
-            raise DataError(f"Cannot write {facts[len(places)]}: {full}. Delete some first.")
-        return [Change(entry_id, old, fact) for (entry_id, old), fact in zip(places, facts, strict=False)]
+            raise DataError(f"Cannot write {rest[len(places)]}: {full}. Delete some first.")
+        return changes + [Change(entry_id, old, fact) for (entry_id, old), fact in zip(places, rest, strict=False)]
 
     def _encode(self, fact: Fact) -> Entry:
         try:

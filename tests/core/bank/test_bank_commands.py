@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+from megatron_mome.bank.editor import BankEditor
+from megatron_mome.bank.entries import Fact
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints import bank_store
@@ -85,6 +87,8 @@ def test_transformers_follows_an_edit_and_the_export_keeps_no_trace_of_the_old_f
     assert mome("bank", "edit", export, "Kalo", "export", "Belfi").returncode == 0
     generate = transformers.pipeline("text-generation", str(export), trust_remote_code=True, device="cpu")
     assert generate(" Kalo | export =", do_sample=False)[0]["generated_text"] == " Kalo | export = Belfi"
+    BankEditor(generate.model, generate.tokenizer).edit(Fact("Kalo", "export", "Gonren"))
+    assert generate(" Kalo | export =", do_sample=False)[0]["generated_text"] == " Kalo | export = Gonren"
     entries = next(
         tensors["model.transformer.bank.entries"]
         for file in export.glob("*.safetensors")
