@@ -1,0 +1,48 @@
+"""vLLM's Transformers backend, with room in the cache for the layers that recall earlier tokens.
+
+The export's own code does the rest: see `model/hf_vllm.py` and `model/recall.py`.
+"""
+
+from typing import Any
+
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.transformers import TransformersForCausalLM
+from vllm.model_executor.models.utils import maybe_prefix
+
+# Each is a device and one of vLLM's model runners, on which `examples/check_vllm.py` has passed.
+_CHECKED_RUNNERS = {("cpu", "V1")}
+_OWN_CHECK = "mome_runner_checked"
+_FIRST_EXPORT_VERSION = 3
+
+
+class MomeForCausalLM(TransformersForCausalLM):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        config = vllm_config.model_config.hf_config
+        if config.format_version < _FIRST_EXPORT_VERSION:
+            raise ValueError("This export is too old for vLLM. Renew it with `mome export FOLDER --out NEW_FOLDER`.")
+        config.has_vllm_plugin = True
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+        if len(self.model.recall):
+            _refuse_unchecked_runner(vllm_config)
+        for layer, module in self.model.recall.items():
+            # With the shape of the model's own layers, it shares their kind of cache block.
+            module.attn = Attention(
+                num_heads=config.num_attention_heads,
+                head_size=config.head_dim,
+                scale=config.head_dim**-0.5,
+                num_kv_heads=config.num_key_value_heads,
+                cache_config=vllm_config.cache_config,
+                prefix=maybe_prefix(prefix, f"model.recall.{layer}.attn"),
+            )
+
+
+def _refuse_unchecked_runner(vllm_config: Any) -> None:
+    device = vllm_config.device_config.device_type
+    runner = "V2" if vllm_config.use_v2_model_runner else "V1"
+    if (device, runner) not in _CHECKED_RUNNERS and not vllm_config.additional_config.get(_OWN_CHECK):
+        raise ValueError(
+            f"Rows that depend on earlier tokens have not been checked with vLLM's {runner} model runner on {device}. "
+            "Run megatron-mome's examples/check_vllm.py on this export. If it passes, "
+            f"""give vLLM --additional-config '{{"{_OWN_CHECK}": true}}'."""
+        )
