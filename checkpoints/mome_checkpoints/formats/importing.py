@@ -10,6 +10,7 @@ from megatron_mome.parallel.shard import Shard
 from megatron_mome.parallel.world import World
 from megatron_mome.settings.architecture import shape_settings
 from megatron_mome.settings.build import build_settings
+from mome_checkpoints.bank_store import imported_tensors
 from mome_checkpoints.formats.hub_format import refuse_larger_tokenizer
 from mome_checkpoints.formats.streamed import streamed_weights
 from mome_checkpoints.new_folder import new_folder
@@ -28,7 +29,7 @@ def import_model(source: ModelSource, out: Path) -> None:
         0, 0, config.to_stored(), "", tokenizer.fingerprint, source.conventions, source.facts_fingerprint
     )
     weights = {weight.name: Shard.whole(cast(Tensor, weight)) for weight in streamed_weights(source)}
-    bank = {ENTRIES: weights.pop(ENTRIES)} if ENTRIES in weights else {}
+    bank = {ENTRIES: weights.pop(ENTRIES), **imported_tensors(source)} if ENTRIES in weights else {}
     groups = {STORED_GROUP: bank, "weights": weights}
     with new_folder(out) as folder:
         (folder / TOKENIZER).write_bytes(tokenizer.json.encode())
