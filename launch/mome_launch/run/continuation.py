@@ -12,8 +12,12 @@ _MOST_PENDING_TOKENS = 8  # past these, bytes that make no character are shown a
 
 def continue_text(model: AnyModel, prompt: str, sampling: Sampling) -> Iterator[str]:
     """Return the model's continuation as a piece of text for each new token. The prompt starts a document."""
-    ids = model.start_of(prompt)
-    tokens = generate(model.decoder(len(ids) + sampling.max_tokens), ids, sampling, model.stop_ids)
+    return continue_ids(model, model.start_of(prompt), sampling, model.stop_ids)
+
+
+def continue_ids(model: AnyModel, ids: list[int], sampling: Sampling, stop_ids: set[int]) -> Iterator[str]:
+    """Return a piece of text for each token that the model adds to `ids`, up to one of `stop_ids`."""
+    tokens = generate(model.decoder(len(ids) + sampling.max_tokens), ids, sampling, stop_ids)
 
     def pieces() -> Iterator[str]:
         # A token's text may depend on the one before, and a character's bytes may be spread over several.
