@@ -63,8 +63,10 @@ class Memory(Part):
 class RoutedMemory(Memory):
     """A memory in whose rows the model's router picks some slots for each key/value head."""
 
-    slots: int = setting(6, "M: slots in a token's row", least=1, most=256)
-    top_k: int = setting(2, "K: slots that a head reads; weighted by softmax at 1, by normalised sigmoids above", 1)
+    slots: int = setting(6, "Slots in a row, among which the router picks (the MoME paper's M)", least=1, most=256)
+    top_k: int = setting(
+        2, "Slots that each head reads (K); one is weighted by a softmax, several by normalised sigmoids", 1
+    )
 
     def check(self, config: ModelConfig) -> None:
         if self.top_k > self.slots:

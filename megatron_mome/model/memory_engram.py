@@ -24,8 +24,8 @@ class Engram(Memory, name="engram"):
     only_indexer = "engram"
     reads_several_rows = True
 
-    row_width: int = setting(64, "e: channels in a row of Engram's table", least=1, most=4096)
-    convolution: bool = setting(False, "Add a short causal convolution to Engram's output, as in the paper and in Qwen")
+    row_width: int = setting(64, "Channels in a row of Engram's table", least=1, most=4096)
+    convolution: bool = setting(False, "Add a short causal convolution to Engram's output, as its paper and Qwen do")
 
     def site(self) -> Site:
         return "hidden"

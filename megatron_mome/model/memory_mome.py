@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 class MoME(RoutedMemory, name="mome"):
-    injection: Literal["value", "hidden"] = setting("value", "Whether MoME joins attention's values or the state")
+    injection: Literal["value", "hidden"] = setting(
+        "value", "Whether MoME's output is added to attention's values or to the hidden state"
+    )
 
     def site(self) -> Site:
         return self.injection

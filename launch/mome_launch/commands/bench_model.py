@@ -1,4 +1,4 @@
-"""`mome bench` for whole models: train, score, decode, exchange, memory, update, inference and bank."""
+"""`mome bench` for whole models: train, score, decode, exchange, memory, update, inference, tables and bank."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -119,11 +119,26 @@ def bench_inference(
     report(benchmarks.bench_inference(model, core=core, max_items=max_items, rounds=rounds), as_json, print_results)
 
 
+def bench_tables(
+    export: Annotated[str, typer.Argument(metavar="EXPORT", help="An export of a model with a memory.")],
+    rounds: Rounds = 5,
+    plugins: Plugins = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure decoding's speed and private memory with the tables on disk, on the host and on the device."""
+    from mome_launch.bench.table_places import time_table_places
+
+    report(time_table_places(export, rounds=rounds), as_json, print_results)
+
+
 def bench_bank(
     model: Model,
     facts: Annotated[Path, typer.Option(metavar="BANK", help="The built facts that it was trained with.")],
     text: Annotated[str, typer.Option(metavar="SOURCE", help="Text to cut spans from; 30 MB fill the larger bank.")],
-    entries: Annotated[list[int] | None, typer.Option(min=64, max=2**24 - 1, show_default="2^16 and 2^20")] = None,
+    entries: Annotated[
+        list[int] | None,
+        typer.Option(min=64, max=2**24 - 1, help="Entries in a bank; may be repeated.", show_default="2^16 and 2^20"),
+    ] = None,
     rounds: Rounds = 5,
     plugins: Plugins = None,
     as_json: JsonFlag = False,

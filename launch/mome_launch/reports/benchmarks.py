@@ -16,6 +16,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "sent_bytes": ("MB sent per rank and step", lambda size: f"{size / 1e6:,.2f}"),
     "saving": ("whole table / sent", "{:.2f}x".format),
     "peak_bytes": ("peak MB per rank", lambda size: f"{size / 1e6:,.0f}"),
+    "place": ("tables on", str),
+    "private_bytes": ("private MB", lambda size: f"{size / 1e6:,.0f}"),
     "step_ms": ("ms/step", "{:,.1f}".format),
     "link_share": ("link", lambda share: "no throttle" if share is None else f"1/{1 / share:.3g}"),
     "link_gbit": ("Gbit/s per rank", lambda rate: "" if rate is None else f"{rate:.3g}"),
