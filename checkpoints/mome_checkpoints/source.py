@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from megatron_mome.model.config import ModelConfig
@@ -72,9 +73,19 @@ class CheckpointSource(ModelSource):
         return Tokenizer.load(self.checkpoint.verified(TOKENIZER))
 
     def fill(self, shards: Mapping[str, "Shard"]) -> None:
+        from megatron_mome.bank.keeper import ENTRIES
         from mome_checkpoints.store.tables import load_weights
 
         load_weights(self.checkpoint, shards, self._verified)
+        if self.checkpoint.later_writes and (shard := shards.get(ENTRIES)):
+            shard.tensor.copy_(self._current_entries[shard.first_row :][: len(shard.tensor)])
+
+    @cached_property
+    def _current_entries(self) -> "Tensor":
+        """The bank's entries, with the writes that its run has had since this checkpoint."""
+        from mome_checkpoints.bank_store import StoredBank
+
+        return StoredBank(self).editor.bank.entries
 
     def release(self) -> None:
         self.checkpoint.release()

@@ -60,7 +60,7 @@ class MemoryLayer(Layer):
         if self._joined:
             if product is None:
                 product = self.ops.project(hidden, self.projections())
-            sizes = [layer.out_features for layer in self.projections()]
+            sizes = [self.declared[name].shape[0] for name in self._joined]
             *outputs, _ = product.split([*sizes, product.shape[-1] - sum(sizes)], dim=-1)
             projected = dict(zip(self._joined, outputs, strict=True))
         inputs = MemoryInputs(hidden, projected, self, call)

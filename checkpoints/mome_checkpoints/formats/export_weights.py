@@ -11,6 +11,7 @@ from megatron_mome.bank.keeper import ENTRIES
 from megatron_mome.model.bank import is_span
 from megatron_mome.model.quantise import Quantiser
 from megatron_mome.model.table_file import TYPE_NAMES
+from mome_checkpoints.bank_store import export_metadata
 from mome_checkpoints.errors import CheckpointError
 from mome_checkpoints.formats.hub_format import exported_name
 from mome_checkpoints.formats.stock import is_stock
@@ -80,7 +81,11 @@ def _entry(weight: StreamedWeight, dtype: torch.dtype, table_dtype: str | None) 
 
 def _write_file(path: Path, entries: list[_Entry], with_text: bool) -> None:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each starts aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    metadata = {"format": "pt"}
+    for entry in entries:
+        if entry.weight.name == ENTRIES:
+            metadata |= export_metadata(entry.weight.source)
+    header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for entry in entries:
         span = [end, end := end + entry.size]
