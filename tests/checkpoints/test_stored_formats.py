@@ -12,6 +12,7 @@ from megatron_mome import ShardedEmbedding
 from megatron_mome.bank.fact_set import FactSet
 from mome_checkpoints.bank_store import StoredBank
 from mome_checkpoints.open_model import open_model
+from mome_launch.inference import bank
 from mome_launch.inference.scoring import TextChoice, score_model
 from mome_launch.recipes.files import load_recipe
 from mome_launch.run import training as run
@@ -76,3 +77,22 @@ def test_version_1_of_a_sharded_embeddings_state_gives_the_same_rows():
     table.load_state_dict(torch.load(STORED / "v4/embedding.pt"))
     expected = [0.218147, -0.191147, 1.486347, -1.318664, 0.984748, 0.328135]
     assert table(torch.arange(3)).flatten().tolist() == pytest.approx(expected, abs=2e-6)
+
+
+def test_a_bank_log_from_before_checkpoint_6_is_kept_to(tmp_path, monkeypatch):
+    """Checkpoint 5. An edit and a deletion went to a later checkpoint, which is gone. The tokenizer learned names."""
+    monkeypatch.chdir(shutil.copytree(STORED / "v5_edits", tmp_path / "v5_edits"))
+    assert values_in("run") == ["12", "15", "6741"]
+    settings = load_recipe("recipe.toml", {})
+    run.train(settings, *preflight(settings, 1), io.StringIO())
+    assert values_in("run") == ["12", "15", "6741"]
+    assert [each["file"] for each in bank.diff_facts("run", ["staff.csv"])["edited"]] == [["5193"], ["14"]]
+    bank.undo_write("run")
+    assert values_in("run") == ["12", "5193", "15", "6741"]
+
+    assert "Quixby" not in bank.delete_entries("run", "Quixby", "desk")["remaining_tokens"]
+    assert "Quixby" in bank.delete_entries("run", "Quixby", "phone")["remaining_tokens"]
+
+
+def values_in(model):
+    return [entry["value"] for entry in bank.list_entries(model)["entries"]]
