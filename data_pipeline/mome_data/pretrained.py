@@ -46,6 +46,7 @@ class PretrainedTokenizer:
     start_id: int | None  # None leaves the choice to the tokenizer.json
     parts: dict[str, Any]  # the RESTORED_PARTS
     settings: dict[str, Any]  # a tokenizer_config.json that transformers 4.57 and 5 read alike
+    hub_name: str | None  # of the model, if it was fetched from the Hub
 
 
 def read_pretrained(folder: Path, hub_name: str | None = None) -> PretrainedTokenizer:
@@ -61,6 +62,7 @@ def read_pretrained(folder: Path, hub_name: str | None = None) -> PretrainedToke
         start_id=declared_start(loaded, folder),
         parts={part: built[part] for part in RESTORED_PARTS},
         settings=_settings(loaded),
+        hub_name=hub_name,
     )
 
 

@@ -5,9 +5,11 @@ The conventions are plain data with these keys, of which a checkpoint may hold o
 - `tokenizer`: the content of `tokenizer_config.json`
 - `generation`: the content of `generation_config.json`
 - `token_ids`: the special ids of `config.json`
+- `base_model`: the name on the Hub of the model that this one is derived from
 - each of the `RESTORED_PARTS` of `tokenizer.json`
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from mome_data.pretrained import CONFIG, GENERATION_CONFIG, PretrainedTokenizer,
 from mome_data.tokenizer import without_nfc
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+BASE_MODEL, BASE_MODEL_KEY = "base_model", "base_model_on_hub"  # among the conventions, and in config.json
 # These only record who wrote the file or choose how fast to run, and our own class takes no other cache.
 _NOT_CARRIED = (
     "transformers_version",
@@ -36,6 +39,11 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(str(error)) from error
 
 
+def is_hub_name(name: object) -> bool:
+    """Return whether `name` has the form NAME or OWNER/NAME."""
+    return isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
+
+
 def read_conventions(folder: Path, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
     """Return a folder's conventions. Only settings that transformers knows are kept, as others may name code."""
     from transformers import GenerationConfig
@@ -44,7 +52,9 @@ def read_conventions(folder: Path, tokenizer: PretrainedTokenizer) -> dict[str, 
     # As in transformers, the model's config counts only where there is no generation config at all.
     stated = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else config
     known = [key for key in vars(GenerationConfig()) if not key.startswith("_") and key not in _NOT_CARRIED]
+    base_model = tokenizer.hub_name or config.get(BASE_MODEL_KEY)
     return {
+        **({BASE_MODEL: base_model} if is_hub_name(base_model) else {}),
         "tokenizer": tokenizer.settings,
         "generation": {key: stated[key] for key in known if stated.get(key) is not None},
         "token_ids": {key: config[key] for key in TOKEN_IDS if key in config},

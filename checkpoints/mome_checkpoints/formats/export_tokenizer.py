@@ -16,7 +16,7 @@ _SPARE_NAMES = (r"(?<![a-z])pad", r"reserved|unused|place.?holder", r"<unk>", r"
 
 def exported_conventions(source: ModelSource, tokenizer: Tokenizer) -> dict[str, Any]:
     """Return the source's conventions as an export states them. See `conventions.py` for the keys."""
-    conventions = source.conventions if "tokenizer" in source.conventions else _own_conventions(tokenizer)
+    conventions = source.conventions or _own_conventions(tokenizer)
     generation = conventions["generation"]
     token_ids = conventions.get("token_ids") or {key: generation[key] for key in TOKEN_IDS if key in generation}
     # Tools append the end token and chat markers as text, which this setting would spell out.

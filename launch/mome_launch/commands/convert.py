@@ -26,11 +26,30 @@ def export(
     with_text: Annotated[
         bool, typer.Option("--with-text", help="Keep a bank's verbatim spans of training text.")
     ] = False,
+    license: Annotated[
+        str | None, typer.Option(metavar="ID", help="The licence on the model card, such as apache-2.0.")
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The base model on the card, if it was not fetched from the Hub.")
+    ] = None,
+    transformers_serve: Annotated[
+        bool, typer.Option("--transformers-serve", help="Write a config that `transformers serve` can load.")
+    ] = False,
     plugins: Plugins = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as a folder that Hugging Face transformers loads by itself."""
-    result = export_folder(model, out, dtype=dtype, table_dtype=table_dtype, shard_mb=shard_mb, with_text=with_text)
+    result = export_folder(
+        model,
+        out,
+        dtype=dtype,
+        table_dtype=table_dtype,
+        shard_mb=shard_mb,
+        with_text=with_text,
+        license=license,
+        base_model=base_model,
+        transformers_serve=transformers_serve,
+    )
     report(result, as_json, partial(_print, advice=f"{out / 'README.md'} shows how to load it."))
 
 

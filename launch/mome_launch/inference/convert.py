@@ -24,10 +24,14 @@ def export_folder(
     table_dtype: TableDtype | None = None,
     shard_mb: int = DEFAULT_SHARD_MB,
     with_text: bool = False,
+    license: str | None = None,
+    base_model: str | None = None,
+    transformers_serve: bool = False,
 ) -> dict[str, Any]:
     """Write a model as a folder that transformers loads by itself.
 
-    `table_dtype` quantises the memory's tables, and `with_text` keeps a bank's spans of text.
+    `table_dtype` quantises the memory's tables, and `with_text` keeps a bank's spans of text. The model card states
+    `license` and `base_model`, by their names on the Hub. `transformers_serve` is for that server.
     """
     if dtype not in _TORCH_NAMES:
         raise SettingsError(f"An export cannot be stored as {dtype}; use one of {', '.join(_TORCH_NAMES)}.")
@@ -43,7 +47,15 @@ def export_folder(
     from mome_checkpoints.formats.export import export_model
 
     export_model(
-        source, Path(out), getattr(torch, _TORCH_NAMES[dtype]), shard_mb * 10**6, with_text, table_dtype=table_dtype
+        source,
+        Path(out),
+        getattr(torch, _TORCH_NAMES[dtype]),
+        shard_mb * 10**6,
+        with_text,
+        table_dtype=table_dtype,
+        licence=license,
+        base_model=base_model,
+        transformers_serve=transformers_serve,
     )
     return _summary(source, Path(out))
 
