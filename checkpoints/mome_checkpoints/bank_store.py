@@ -125,7 +125,8 @@ class StoredBank:
 
     @cached_property
     def _exported(self) -> dict[str, str]:
-        assert isinstance(self.source, HubSource)
+        if not isinstance(self.source, HubSource):
+            return {}
         with safe_open(self.source.tensors[self.source.key_of(ENTRIES)].path, framework="pt") as file:
             return file.metadata() or {}
 

@@ -1,6 +1,8 @@
 """Reads and writes a loaded bank by subject and relation. A write needs no training, and the next pass sees it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from mome_data.tokenizer import Tokenizer
 
 _LISTED_AT_ONCE = 4096
 _MOST_LOOKED_UP = 256  # For more subjects than these, one pass over the bank is faster than its index.
+_FIELDS_REMEMBERED = 2**19
 _SHORTEST_TELLING_TOKEN = 3  # in letters and digits
 
 
@@ -34,6 +37,7 @@ class BankEditor:
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = Tokenizer(tokenizer.backend_tokenizer.to_str(), bos_id=int(self.bank.end_id))
         self.tokenizer: Tokenizer = tokenizer
+        self._fields = _remembering(tokenizer)
         self.length = self.bank.entries.shape[1] - len(Entry._fields)
 
     def entry(self, entry_id: int) -> Entry:
@@ -66,7 +70,7 @@ class BankEditor:
         if subjects is not None and len(subjects) <= _MOST_LOOKED_UP:
             entries: Iterable[tuple[int, Entry]] = (each for name in subjects for each in self.about(name).items())
             return {entry.text(self.tokenizer): entry_id for entry_id, entry in entries}
-        facts = {entry.text(self.tokenizer): entry_id for entry_id, entry in self.listing()}
+        facts = {entry.text(self._fields): entry_id for entry_id, entry in self.listing()}
         return {fact: entry_id for fact, entry_id in facts.items() if subjects is None or fact.subject in subjects}
 
     def add(self, fact: Fact) -> list[Change]:
@@ -129,7 +133,7 @@ class BankEditor:
     def remaining_tokens(self, changes: Iterable[Change]) -> list[str]:
         """Return the tokenizer's tokens that spell a part of a removed subject or value, and that no fact uses now."""
         texts = {text for _, old, _ in changes if old and old.relation for text in (old.subject, old.value)}
-        tokens = torch.tensor(sorted({token for text in texts for token in encode_field(text, self.tokenizer)}))
+        tokens = torch.tensor(sorted({token for text in texts for token in encode_field(text, self._fields)}))
         entries = self.bank.entries
         in_use = entries[is_fact(entries), : self.length].unique().cpu()
         spellings = (self.tokenizer.decode([token]).strip() for token in tokens[~torch.isin(tokens, in_use)].tolist())
@@ -165,7 +169,7 @@ class BankEditor:
 
     def _encode(self, fact: Fact) -> Entry:
         try:
-            return encode_fact(fact, self.tokenizer, self.length)
+            return encode_fact(fact, self._fields, self.length)
         except DataError as error:
             raise DataError(f"Cannot write {fact}: {error}.") from error
 
@@ -181,6 +185,14 @@ def _bank_of(model: nn.Module) -> Bank:
     if not banks:
         raise DataError("This model has no bank. Train one with bank.mode=content, as explicitlm_demo does.")
     return banks[0]
+
+
+def _remembering(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a twin for whole fields. A large write meets each subject and relation many times."""
+    twin: Any = copy(tokenizer)
+    twin.encode = lru_cache(_FIELDS_REMEMBERED)(tokenizer.encode)
+    twin.decode = lru_cache(_FIELDS_REMEMBERED)(tokenizer.decode)
+    return twin
 
 
 def _tidied(fact: Sequence[str]) -> Fact:

@@ -41,6 +41,7 @@ def key_digest(key: Key) -> str:
 NO_VALUES = digest(())
 # It stands for a digest that an export has dropped, since a short value could be found from it by trying.
 FORGOTTEN = "?"
+_MOST_EXPORTED = 1_000_000  # marks. They lie in the header of a safetensors file, which may not pass 100 MB.
 
 
 class Mark(NamedTuple):
@@ -93,6 +94,8 @@ class Marks:
 
     def for_export(self) -> "Marks":
         """Return the marks without the file's name, and without any digest of a value."""
+        if len(self.by_digest) + len(self.from_other_files) > _MOST_EXPORTED:
+            return Marks(is_complete=False, file_digest=self.file_digest)
         was_added = Mark(NO_VALUES)
         by_digest = {hashed: mark if mark == was_added else Mark(FORGOTTEN) for hashed, mark in self.by_digest.items()}
         return Marks(by_digest, self.is_complete, file_digest=self.file_digest, from_other_files=self.from_other_files)

@@ -13,11 +13,11 @@ from megatron_mome.model.quantise import Quantiser
 from megatron_mome.model.table_file import TYPE_NAMES
 from mome_checkpoints.bank_store import export_metadata
 from mome_checkpoints.errors import CheckpointError
-from mome_checkpoints.formats.hub_format import HubSource, exported_name
+from mome_checkpoints.formats.hub_format import exported_name
 from mome_checkpoints.formats.stock import is_stock
 from mome_checkpoints.formats.streamed import StreamedWeight, streamed_weights
 from mome_checkpoints.formats.weight_files import INDEX, WEIGHTS
-from mome_checkpoints.source import CheckpointSource, ModelSource
+from mome_checkpoints.source import ModelSource
 
 
 class _Entry(NamedTuple):
@@ -83,7 +83,7 @@ def _write_file(path: Path, entries: list[_Entry], with_text: bool) -> None:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each starts aligned
     metadata = {"format": "pt"}
     for entry in entries:
-        if entry.weight.name == ENTRIES and isinstance(entry.weight.source, CheckpointSource | HubSource):
+        if entry.weight.name == ENTRIES:
             metadata |= export_metadata(entry.weight.source)
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
