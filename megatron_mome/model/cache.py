@@ -2,7 +2,7 @@
 
 All of it is stored like attention's keys, with an entry for each position, so that beams reorder and crop it alike.
 After the blocks' own layers, a cache has one for the indexer's tokens, one for each read of the bank, one for each
-state of each memory layer, and one for the copy head's tokens.
+state of each memory layer, one for the copy head's tokens, and two for the bank's citations and their tokens.
 """
 
 from typing import Protocol
@@ -41,8 +41,13 @@ def layer_of_copy_head(config: ModelConfig) -> int:
     return _first_state_layer(config) + len(_states(config))
 
 
+def layers_of_citations(config: ModelConfig) -> range:
+    first = layer_of_copy_head(config) + (1 if config.copy_window else 0)
+    return range(first, first + (2 if config.bank_exact_match else 0))
+
+
 def layer_count(config: ModelConfig) -> int:
-    return layer_of_copy_head(config) + (1 if config.copy_window else 0)
+    return layers_of_citations(config).stop
 
 
 def _first_state_layer(config: ModelConfig) -> int:

@@ -16,6 +16,7 @@ PART_FIELDS: dict[str, type[Part]] = {"backbone": Backbone, "memory": Memory, "r
 NO_MEMORY = "none"
 LONGEST_MATCH = 3  # that the copy head tells apart, in tokens
 _VOCAB_MULTIPLE = 64
+_LONGEST_WORDING = 128  # of a question to the bank, in tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,9 @@ class ModelConfig:
     bank_at: tuple[int, ...] = ()  # blocks after which it is read, besides the last
     bank_search: str = "names"  # or cells, exact
     bank_probes: int = 16
+    bank_exact_match: bool = False  # whether a listed wording cites its fact by rule. The next two need it
+    bank_only_questions: bool = False  # whether it was trained on no text, and so has no answer but the bank's
+    bank_sentences: bool = False  # whether a read of no entry leaves the backbone's prediction as it is
 
     def __post_init__(self) -> None:
         filled = {
@@ -142,6 +146,11 @@ class ModelConfig:
     def copy_reach(self) -> int:
         """The farthest that the copy head looks back: to its oldest candidate, and to the match before that."""
         return self.copy_window - 1 + LONGEST_MATCH if self.copy_window else 0
+
+    @property
+    def citation_reach(self) -> int:
+        """The tokens that the bank's exact match looks at: an entry's fields, and a wording around them."""
+        return self.bank_length + _LONGEST_WORDING if self.bank_exact_match else 0
 
     @property
     def slots(self) -> int:
