@@ -29,9 +29,13 @@ class EngramIndexer(Indexer, name="engram"):
     shared = True
     by_layer = True
 
-    orders: int = setting(3, "N: Engram hashes the last 2 tokens, the last 3, and so on up to N", least=2, most=8)
-    hash_heads: int = setting(8, "K: rows that a token reads for each order of n-gram", least=1, most=64)
-    rows_per_head: int = setting(0, "B: each head takes a prime of at least this; 0 is 5 x the vocabulary", most=2**32)
+    orders: int = setting(
+        3, "The longest n-gram: rows are found by the last 2 tokens, the last 3, and so on", least=2, most=8
+    )
+    hash_heads: int = setting(
+        8, "Rows that a token reads for each length of n-gram, each by another hash", least=1, most=64
+    )
+    rows_per_head: int = setting(0, "Rows for each hash, rounded up to a prime; 0 is 5 x the vocabulary", most=2**32)
     canonical: bool = setting(True, "Hash tokens alike that differ only in case, accents or white space")
 
     @property
