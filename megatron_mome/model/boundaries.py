@@ -28,8 +28,10 @@ class Boundaries:
     documents: Tensor | None = None  # a token sees only those with its own number
     positions: Tensor | None = None  # for keys that are padded, or out of order
     branches: Tensor | None = None  # a token sees its own branch, and the trunk, which is branch 0
-    # [queries]: which keys the queries are, if the keys are a ring buffer of one document. Otherwise they are the last.
-    query_keys: Tensor | None = None
+    query_keys: Tensor | None = None  # [queries]: which keys the queries are, if they are not the last
+    is_ring: bool = (
+        True  # with `query_keys`: whether the keys are a ring buffer of one document, with no padding inside
+    )
 
     @classmethod
     def of(cls, tokens: Tensor, documents: Tensor | None = None) -> "Boundaries":
@@ -103,7 +105,7 @@ class Boundaries:
     def last_keys(self, count: int) -> Tensor:
         """Return [batch, queries, count]: each query's own key and then those before it, or -1 where there is none."""
         behind = torch.arange(count, device=self.device)
-        if self.query_keys is not None:
+        if self.query_keys is not None and self.is_ring:
             positions, keys = self.key_positions(), (self.query_keys[:, None] - behind) % self.keys
             is_held = positions[:, keys] == self.of_queries(positions)[..., None] - behind
             return torch.where(is_held, keys, -1)

@@ -46,10 +46,6 @@ def layers_of_citations(config: ModelConfig) -> range:
     return range(first, first + (2 if config.bank_exact_match else 0))
 
 
-def layer_count(config: ModelConfig) -> int:
-    return layers_of_citations(config).stop
-
-
 def _first_state_layer(config: ModelConfig) -> int:
     return config.layers + 1 + len(config.bank_layers)
 

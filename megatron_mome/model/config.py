@@ -1,7 +1,7 @@
 """The shape of a model. Checkpoints and exports store these fields, so a new one needs a default."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .backbone import Backbone
@@ -43,6 +43,7 @@ class ModelConfig:
     router: Router = field(default_factory=HiddenRouter)  # only a routed memory has a use for it
     indexer: Indexer = field(default_factory=IdentityIndexer)
     memory_at: tuple[int, ...] = ()  # empty: every other layer, counted from the last
+    indexed_vocab: int = 0  # the vocabulary for which the tables were made, if it has been resized since
 
     experts: int = 0  # 0: a dense feed-forward
     experts_per_token: int = 2
@@ -96,7 +97,17 @@ class ModelConfig:
             "max_position_embeddings": self.longest_input,
             "tie_word_embeddings": self.tied,
             "final_logit_softcapping": self.backbone.logit_cap or None,
+            **self._window_fields(),
         }
+
+    def _window_fields(self) -> dict[str, Any]:
+        """Name the layers with the shortest window, if it hides any input. transformers counts a token's own place."""
+        windows = [self.window(layer) for layer in range(self.layers)]
+        short = {window for window in windows if window is not None and window + 1 < self.longest_input}
+        if not short:
+            return {}
+        layer_types = ["sliding_attention" if window == min(short) else "full_attention" for window in windows]
+        return {"layer_types": layer_types, "sliding_window": min(short) + 1}
 
     @property
     def parts(self) -> list[Part]:
@@ -114,6 +125,21 @@ class ModelConfig:
     @property
     def padded_vocab(self) -> int:
         return self.vocab_size + -self.vocab_size % _VOCAB_MULTIPLE
+
+    @property
+    def as_indexed(self) -> "ModelConfig":
+        """The config that the indexer is given. It keeps the first vocabulary, so that a resize moves no row."""
+        return replace(self, vocab_size=self.indexed_vocab, indexed_vocab=0) if self.indexed_vocab else self
+
+    @property
+    def added_tokens(self) -> int:
+        """The tokens that the indexer does not know. Each has a row of its own, behind the indexer's."""
+        return max(0, self.vocab_size - self.indexed_vocab) if self.indexed_vocab else 0
+
+    @property
+    def offers_copies(self) -> bool:
+        """Whether its prediction may be more than the head's."""
+        return bool(self.copy_window or self.bank)
 
     @property
     def memory_kind(self) -> str:
@@ -170,7 +196,7 @@ class ModelConfig:
     def table_shape(self) -> tuple[int, int, int]:
         """[rows, vectors, channels] of each table."""
         vectors, channels = (0, 0) if self.memory is None else self.memory.row_shape(self)
-        return self.indexer.table_rows(self), vectors, channels
+        return self.indexer.table_rows(self.as_indexed) + self.added_tokens, vectors, channels
 
     @property
     def table_layers(self) -> dict[str, tuple[int, ...]]:

@@ -1,26 +1,31 @@
 """The model as transformers' classes. An export carries this folder, and loads without megatron-mome."""
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import can_return_tuple
 
-from .attend import plan_attention
-from .boundaries import NOWHERE, Boundaries
-from .cache import layer_count
 from .config import ModelConfig
 from .copies import Copies
+from .hf_attention import attend_as_planned, plan_as_configured
+from .hf_cache import CacheInUse, capacity_of
+from .hf_inputs import number_examples, read_boundaries
+from .hf_tables import TablePlacing
+from .hf_tools import introduce, with_copies_if_from_trl
+from .hf_vllm import VLLM_OPS, is_in_vllm, prepare_for_vllm, run_in_vllm
 from .init import initialise, table_weight
 from .layer import Layer, named_weights
 from .ops import PLAIN_OPS
 from .output import Output
 from .table import Table
 from .transformer import Transformer
+from .vocabulary import follow_vocabulary, resized_config
 from .weights import ZERO
 
 # transformers renamed it within release 5.
@@ -44,11 +49,12 @@ class MomeModelOutput(BaseModelOutputWithPast):
     copies: Copies | None = None  # from a bank or the copy head
 
 
-class MomePreTrainedModel(PreTrainedModel):
+class MomePreTrainedModel(TablePlacing, PreTrainedModel):
     config_class = MomeConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _supports_attention_backend = True
     _no_split_modules = ["Block"]
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -63,6 +69,25 @@ class MomePreTrainedModel(PreTrainedModel):
             shape = ModelConfig.from_stored(self.config.shape)
             _initialise_unless_loaded(module.weight, ZERO if module.quantiser else table_weight(shape).start)
 
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Embedding:
+        """Do what transformers does, and give each added token a row of zeros in every table."""
+        transformer: Any = self.base_model.transformer
+        before = transformer.config
+        size = before.vocab_size if new_num_tokens is None else new_num_tokens
+        shape = resized_config(transformer, size + -size % (pad_to_multiple_of or 1))
+        embedding = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        follow_vocabulary(transformer, shape)
+        self.config.shape = shape.to_stored()
+
+        if not mean_resizing and shape.vocab_size > before.vocab_size:
+            added = slice(before.vocab_size, None)
+            if (head := self.get_output_embeddings()) is not None:
+                initialise(head.weight[added], shape.backbone.head_start(shape))
+            initialise(embedding.weight[added], shape.backbone.embedding_start(shape))
+        return embedding
+
     def _keep_vectors_in_fp32(self) -> None:
         """As in training. Call it after `post_init`, in which transformers 4 would take the names for modules."""
         vectors = [
@@ -72,13 +97,14 @@ class MomePreTrainedModel(PreTrainedModel):
 
 
 class MomeModel(MomePreTrainedModel):
-    """The model without its head. Tables are read by token, so there is no `inputs_embeds`."""
+    """The model without its head."""
 
     def __init__(self, config: MomeConfig) -> None:
         super().__init__(config)
         assert config.shape is not None
         shape = ModelConfig.from_stored(config.shape)
-        self.transformer = Transformer(shape, PLAIN_OPS._replace(plan_attention=self._mask, attend=_attend))
+        ops = PLAIN_OPS._replace(plan_attention=partial(plan_as_configured, config), attend=attend_as_planned)
+        self.transformer = Transformer(shape, VLLM_OPS if is_in_vllm(config) else ops)
         if not shape.tied:
             del self.transformer.head
         # Without the rows that pad the vocabulary in training.
@@ -87,6 +113,8 @@ class MomeModel(MomePreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
         self._keep_vectors_in_fp32()
+        if is_in_vllm(config):
+            prepare_for_vllm(self)
 
     def get_input_embeddings(self) -> nn.Module:
         return getattr(self.transformer, self.transformer.embedding_name)
@@ -94,37 +122,67 @@ class MomeModel(MomePreTrainedModel):
     def set_input_embeddings(self, value: nn.Module) -> None:
         setattr(self.transformer, self.transformer.embedding_name, value)
 
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_values: Any = None,
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         cache: Any = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> MomeModelOutput:
+        """Take the arguments of transformers' own models. With `inputs_embeds`, the ids still choose a table's rows."""
+        if is_in_vllm(self.config):
+            hidden: Any = run_in_vllm(self, input_ids, position_ids)
+            return MomeModelOutput(last_hidden_state=hidden)
+        if kwargs.get("output_attentions"):
+            raise ValueError("This model cannot give output_attentions: its attention never holds those weights.")
+        tokens = self._tokens(input_ids, inputs_embeds)
+
         cache = past_key_values if cache is None else cache
-        if cache is None and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
+        is_given = cache is not None
+        if not is_given and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
             cache = DynamicCache()
-        if kwargs.get("inputs_embeds") is not None or (cache is not None and not isinstance(cache, DynamicCache)):
-            raise ValueError("This model needs input_ids, and no other cache than a DynamicCache.")
-        if cache is not None:
-            layers = layer_count(self.transformer.config)
-            cache.layers.extend(DynamicLayer() for _ in range(layers - len(cache.layers)))
-        boundaries = _boundaries(input_ids, attention_mask, 0 if cache is None else cache.get_seq_length())
+        if cache is None:
+            in_use, boundaries = None, read_boundaries(tokens, attention_mask)
+        else:
+            in_use = CacheInUse(cache, self.config.num_hidden_layers, tokens, kwargs.get("cache_position"))
+            boundaries = in_use.boundaries(tokens, attention_mask)
+        if (examples := number_examples(tokens, boundaries, attention_mask, position_ids, kwargs)) is not None:
+            if is_given:
+                raise ValueError("Packed examples cannot go into a cache, which would forget where each begins.")
+            cache, in_use, boundaries = None, None, replace(boundaries, documents=examples)
+
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         self.transformer.recompute = self.gradient_checkpointing and self.training and cache is None
-        output = self.transformer(input_ids, boundaries, cache=cache, positions=position_ids, keep_states=keep_states)
+        output = self.transformer(
+            tokens, boundaries, cache=in_use, positions=position_ids, embeddings=inputs_embeds, keep_states=keep_states
+        )
         states = (*output.states, output.hidden) if keep_states else None
         results: dict[str, Any] = {"last_hidden_state": output.hidden, "hidden_states": states, _CACHE_NAME: cache}
         return MomeModelOutput(**results, copies=output.copies)
 
-    def _mask(self, boundaries: Boundaries, window: int | None, dtype: torch.dtype) -> tuple[str, Tensor | None]:
-        """Plan attention as a stock model does: with one dense mask, unless it is plainly causal."""
-        plainly_causal = all(field is None for field in plan_attention(boundaries, window, dtype))
-        return self.config._attn_implementation, None if plainly_causal else boundaries.visible(window)
+    def _tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """Return the ids [batch, seq], or zeros in their place for a model that only embeds them."""
+        if inputs_embeds is None:
+            if input_ids is None:
+                raise ValueError("Give input_ids.")
+            return input_ids
+        if input_ids is not None:
+            if input_ids.shape != inputs_embeds.shape[:2]:
+                raise ValueError("input_ids and inputs_embeds must have the same batch size and length.")
+            return input_ids
+        shape = self.transformer.config
+        if shape.memory is not None or shape.offers_copies:
+            raise ValueError(
+                "This model cannot run on inputs_embeds alone: its memory, bank or copy head looks up token ids. "
+                "Give input_ids too. To tune it, use LoRA and not a method with virtual tokens."
+            )
+        return torch.zeros(inputs_embeds.shape[:2], dtype=torch.int64, device=inputs_embeds.device)
 
 
 class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
@@ -137,10 +195,17 @@ class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(shape.width, shape.vocab_size, bias=False)
         self.post_init()
         self._keep_vectors_in_fp32()
+        introduce(config.model_type, MomeForCausalLM.__name__)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" and self.model.transformer.config.offers_copies:
+            value = with_copies_if_from_trl(value)
+        super().__setattr__(name, value)
+
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_values: Any = None,
@@ -148,39 +213,37 @@ class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: Any = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """Take the arguments of transformers' own causal models."""
         cache = past_key_values if cache is None else cache
-        body = self.model(input_ids, attention_mask, position_ids, cache, use_cache, **kwargs)
+        body = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            use_cache,
+            inputs_embeds=inputs_embeds,
+            return_dict=True,
+            **kwargs,
+        )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        output = Output(self.model.transformer.config, body.last_hidden_state, self.lm_head, body.copies)
-        logits = output.at(slice(None), kept).logits
+        logits = self.output_of(body).at(slice(None), kept).logits
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         results: dict[str, Any] = {"loss": loss, "logits": logits, "hidden_states": body.hidden_states}
         return CausalLMOutputWithPast(**results, **{_CACHE_NAME: body.get(_CACHE_NAME)})
 
+    def output_of(self, body: MomeModelOutput) -> Output:
+        """Put the head on what the model without it returned."""
+        return Output(self.model.transformer.config, body["last_hidden_state"], self.lm_head, body.copies)
 
-def _boundaries(tokens: Tensor, attention_mask: Tensor | None, cached: int) -> Boundaries:
-    batch, length = tokens.shape
-    boundaries = Boundaries(length, cached + length, tokens.device)
-    if attention_mask is None:
-        return boundaries
-    if attention_mask.shape != (batch, boundaries.keys):
-        raise ValueError(f"attention_mask must be {[batch, boundaries.keys]}: one flag for each token, cached or new.")
-    real = attention_mask != 0
-    # Padding at the end is after every real token, and so hidden already.
-    if not (real[:, 1:] & ~real[:, :-1]).any():
-        return boundaries
-    return replace(boundaries, positions=torch.where(real, real.cumsum(1) - 1, NOWHERE).int())
-
-
-def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, plan: tuple[str, Tensor | None]) -> Tensor:
-    implementation, mask = plan
-    # "eager" is in no registry: each model brings its own, and here it computes what "sdpa" does.
-    attention = ALL_ATTENTION_FUNCTIONS["sdpa" if implementation == "eager" else implementation]
-    attended, _ = attention(layer, q, k, v, mask, scaling=q.shape[-1] ** -0.5)
-    return attended.transpose(1, 2)
+    @staticmethod
+    def create_masks_for_generate(attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor | None:
+        """Keep the mask 2-D for a static cache, where `generate` would make it 4-D, and give it the cache's length."""
+        if attention_mask is None:
+            return None
+        return F.pad(attention_mask, (0, capacity_of(kwargs[_CACHE_NAME]) - attention_mask.shape[1]))
 
 
 def _initialise_unless_loaded(tensor: Tensor, start: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -88,11 +88,11 @@ class Transformer(Layer):
     @property
     def constants(self) -> dict[str, Tensor]:
         """The indexer's constants, which come with `add_tables`."""
-        return {name: getattr(self, name) for name in self.config.indexer.constant_shapes(self.config)}
+        return {name: getattr(self, name) for name in self.config.indexer.constant_shapes(self.config.as_indexed)}
 
     def numbered_blocks(self) -> Iterator[tuple[int, Block]]:
         """Yield this piece's blocks, each with its layer in the whole model."""
-        return ((int(layer), block) for layer, block in self.blocks.items() if isinstance(block, Block))
+        return ((int(layer), cast(Block, block)) for layer, block in self.blocks.items())
 
     def memories(self) -> dict[int, MemoryLayer]:
         """Return the memories by layer."""
@@ -113,7 +113,7 @@ class Transformer(Layer):
 
     def reads(self) -> list[BankRead]:
         """Return this piece's reads of the bank, in their order."""
-        return [read for read in self.bank_reads.values() if isinstance(read, BankRead)]
+        return [cast(BankRead, read) for read in self.bank_reads.values()]
 
     def declarations(self) -> dict[str, Declared]:
         """Return the declarations of its weights and of all the model's tables, by stored name."""
@@ -154,6 +154,7 @@ class Transformer(Layer):
         counted: Tensor | None = None,
         loads: Tensor | None = None,
         use: BankUse | None = None,
+        embeddings: Tensor | None = None,
         keep_states: bool = False,
     ) -> Output:
         """Run tokens [batch, seq], which by default are one document in each sequence.
@@ -167,6 +168,7 @@ class Transformer(Layer):
           [layers, experts], and only they count in an extra loss.
         - `use` has the bank, and what training knows about each position.
 
+        `embeddings` [batch, seq, width] take the place of the tokens' own.
         With `keep_states`, the output also holds each block's input.
         """
         config = self.config
@@ -182,7 +184,7 @@ class Transformer(Layer):
             positions = boundaries.query_positions()
 
         # The state x is [batch, seq, width], and so is the normed embedding if blocks read it.
-        x, embedded = self._embed(tokens, positions) if received is None else received
+        x, embedded = self._embed(tokens, positions, embeddings) if received is None else received
 
         # What the blocks share is computed once: the rotation, where earlier keys are, and attention's plans.
         cos, sin = rotary_table(positions, config, x.dtype)
@@ -243,9 +245,9 @@ class Transformer(Layer):
             layers.append(self.config.bank_layers[-1])
         return layers
 
-    def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _embed(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the first state, and the normed embedding if blocks read it."""
-        x = getattr(self, self.embedding_name)(tokens)
+        x = getattr(self, self.embedding_name)(tokens) if embeddings is None else embeddings
         embedded = norm(x) if self.config.blocks_read_embedding else None
         return self.config.backbone.embed(self, x, embedded, positions).to(x.dtype), embedded
 
