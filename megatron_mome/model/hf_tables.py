@@ -12,6 +12,7 @@ from safetensors import safe_open
 from .table import Table
 from .table_file import map_tensor
 from .table_options import TablePlace, require_choice
+from .transformer import Transformer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel as _Base
@@ -39,7 +40,9 @@ class TablePlacing(_Base):
             loaded = super().from_pretrained(*args, **kwargs)
         finally:
             _table_files.reset(earlier)
-        _attach_tables(loaded[0] if isinstance(loaded, tuple) else loaded, files, table_place)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        _attach_tables(model, files, table_place)
+        model.base_model.transformer.register_forward_pre_hook(_refuse_wrapped_tables)
         return loaded
 
     def post_init(self) -> None:
@@ -73,6 +76,15 @@ class TablePlacing(_Base):
 
 def _tables(model: Any) -> dict[str, Table]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Table)}
+
+
+def _refuse_wrapped_tables(transformer: Transformer, _: Any) -> None:
+    """PEFT wraps the modules that it is asked to train, and says nothing if one has nothing to train."""
+    if not all(isinstance(table, Table) for table in transformer.tables().values()):
+        raise ValueError(
+            "Tables on the host or on disk cannot be trained. "
+            "Leave them out of modules_to_save, or load the model with table_place='device'."
+        )
 
 
 def _attach_tables(model: Any, files: dict[str, str], place: TablePlace) -> None:

@@ -1,5 +1,6 @@
 """A whole table, as a stored model holds it. In training, ranks share a table and hand its rows to the model."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -53,6 +54,14 @@ class Table(nn.Module):
     def extra_repr(self) -> str:
         bits = [] if self.quantiser is None else [f"bits={self.quantiser.bits}"]
         return ", ".join([f"rows={len(self.weight)}", *bits])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        """A copy shares a table on the host, which never changes and may be larger than memory."""
+        if self.stays_on_host:
+            memo[id(self.weight)] = self.weight
+        copy = memo[id(self)] = object.__new__(type(self))
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))
+        return copy
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -31,6 +31,14 @@ def test_zeros_stay_zero_and_an_outlier_harms_only_its_group(table_dtype):
     assert (restored - vectors)[1, 32:].abs().max() < 0.5
 
 
+def test_the_stored_bytes_stay_as_export_3_has_them():
+    """33 channels make two groups of 18. Each is its bf16 scale, then its first half in the high bits."""
+    vector = torch.zeros(33)
+    vector[[0, 1, 9, 18, 32]] = torch.tensor([-8, 3, -1, 4, -2.0])
+    stored = Quantiser.of("int4", 33).quantise(vector)
+    assert stored.numpy().tobytes().hex() == "803f" + "8f3000000000000000" + "00bf" + "800000000004000000"
+
+
 @pytest.mark.parametrize("table_dtype", [None, "int8", "int4"])
 def test_a_table_grows_by_rows_of_zeros_and_can_be_asked_for_none(table_dtype):
     table, values = Table((3, 2, 5), torch.empty(0), table_dtype), torch.randn(3, 2, 5)
