@@ -80,7 +80,9 @@ class Comparison:
         mark = self._marks.of(difference.key)
         if mark is None or digest(difference.in_bank) == (mark.applied or mark.trained):
             return "take"
-        is_outdated = mark.trained == FORGOTTEN or digest(difference.in_file) in (mark.trained, mark.applied)
+        if mark.trained == FORGOTTEN:  # The file may hold the old value. A short one is taken as a list of corrections.
+            return "edited" if self.is_new_version or not difference.in_bank else "take"
+        is_outdated = digest(difference.in_file) in (mark.trained, mark.applied)
         return "edited" if is_outdated else "take"
 
     def mark_all_as_edits(self) -> None:

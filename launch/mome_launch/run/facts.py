@@ -19,6 +19,7 @@ _REFUSALS_SHOWN = 10
 
 
 def facts_folder(settings: Settings) -> Path:
+    """Return where a run's built facts are. A file's folder is named by its content, so a change gives a new one."""
     path = Path(settings.bank.path).expanduser()
     if settings.bank.path != PYTHON_FACTS and not path.is_file():
         return path
@@ -27,6 +28,7 @@ def facts_folder(settings: Settings) -> Path:
 
 
 def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
+    """Build the file in bank.path, with `tokenizer` if the run has one to follow."""
     folder, file = facts_folder(settings), Path(settings.bank.path).expanduser()
     if folder == file:
         return
@@ -37,15 +39,13 @@ def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
         if folder.exists():
-            if (
-                RunFolder(folder.parent).steps()
-                or not tokenizer
-                or Tokenizer.find(folder).agrees_with(Tokenizer.find(tokenizer))
-            ):
+            has_trained = bool(RunFolder(folder.parent).steps())
+            if has_trained or not tokenizer or Tokenizer.find(folder).agrees_with(Tokenizer.find(tokenizer)):
                 return
             shutil.rmtree(folder)  # left by an attempt with other settings
         if settings.bank.path == PYTHON_FACTS:
-            write_python_facts(file := Path(scratch, "python.csv"))
+            file = Path(scratch, "python.csv")
+            write_python_facts(file)
         refused = build_bank(BankInputs([file], tokenizer=tokenizer, length=settings.bank.length), folder).refused
     for each in refused[:_REFUSALS_SHOWN]:
         print(f"refused {each['source']}: {each['reason']}", file=sys.stderr)
@@ -57,6 +57,7 @@ def build_if_needed(settings: Settings, tokenizer: str | Path | None) -> None:
 
 
 def open_facts(settings: Settings) -> FactSet | None:
+    """Return the facts of bank.path as they were built, without any edit, or None if the run has none."""
     bank = settings.bank
     if not bank.path:
         return None
