@@ -1,11 +1,14 @@
 """Decides what a stored bank holds when a run goes on from it: its logged writes, and what is new in bank.path."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from megatron_mome.bank.building import BankInputs, read_inputs
 from megatron_mome.bank.comparison import Comparison, Difference, Verdict, replacements
+from megatron_mome.bank.entries import Fact
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.bank.hook import BankUpdate, file_digest, file_name
 from megatron_mome.bank.marks import Key, values_by_key
@@ -43,11 +46,14 @@ def _merge(settings: Settings, stored: StoredBank, facts: FactSet, resumes: bool
     """Write what the file has changed into `stored`, and return what the user should know."""
     path, marks = settings.bank.path, stored.marks
     sources = {entry.text(facts.tokenizer): source for entry, source in zip(facts.entries, facts.sources, strict=True)}
-    comparison = Comparison(values_by_key(stored.editor.facts()), values_by_key(sources), marks, file_name(settings))
+    in_bank = values_by_key(stored.editor.facts())
+    comparison = Comparison(in_bank, values_by_key(sources), marks, file_name(settings))
     is_same_set = facts.fingerprint == stored.source.facts_fingerprint
     has_same_facts = file_digest(facts) == marks.file_digest
     if is_same_set or has_same_facts:
         comparison.mark_all_as_edits()
+    else:
+        _refuse_lost_changes(settings, in_bank, sources)
 
     verdicts: dict[Key, Verdict] = {}
     found: dict[Verdict, list[Difference]] = {"take": [], "edited": [], "conflict": [], "missing": []}
@@ -86,6 +92,19 @@ def _merge(settings: Settings, stored: StoredBank, facts: FactSet, resumes: bool
     }
     # Only counts, since a job's output may be kept where a deleted fact should not be.
     return [f"{meaning}: {len(found[verdict]):,}" for verdict, meaning in meanings.items() if found[verdict]]
+
+
+def _refuse_lost_changes(settings: Settings, in_bank: Container[Key], built: Container[Fact]) -> None:
+    """Refuse a file whose new value for a fact was too long to be built, and would pass for that fact's removal."""
+    path = Path(settings.bank.path).expanduser()
+    if not path.is_file() or settings.bank.take_what_fits:
+        return
+    for fact, (place, _) in read_inputs(BankInputs([path])).facts.items():
+        if fact not in built and fact[:2] in in_bank:
+            raise SettingsError(
+                f"{place}: {visible(str(fact))} cannot replace the fact in the bank. "
+                f"It needs a value, and must fit an entry of {settings.bank.length} tokens."
+            )
 
 
 def _named(differences: Sequence[Difference]) -> str:

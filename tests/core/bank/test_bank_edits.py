@@ -242,6 +242,12 @@ def test_a_new_version_of_the_file_is_merged_with_the_edits():
     assert held("run") == held("from_the_original") == expected
 
 
+def test_a_new_value_that_is_too_long_does_not_pass_for_a_removal():
+    save(FACTS | {("Ann", "desk"): {"long " * 30}})
+    with pytest.raises(SettingsError, match=r"staff\.csv:1: Ann \| desk .* 24 tokens"):
+        train_a_step("next", run__init_from="run")
+
+
 def test_apply_leaves_edits_and_other_facts_unless_it_is_told(capsys):
     bank.delete_entries("run", "Ann", "phone")
     file = save({("Ann", "phone"): {"0y"}, ("Bo", "team"): {"red", "green"}}, "few.csv")
