@@ -166,7 +166,7 @@ class ModelConfig:
     @property
     def memory_reach(self) -> int:
         """The farthest that any of `memory_states` looks back."""
-        return max(self.memory_states.values(), default=0)
+        return max([0, *self.memory_states.values()])
 
     @property
     def copy_reach(self) -> int:

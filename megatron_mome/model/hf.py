@@ -16,6 +16,7 @@ from .copies import Copies
 from .hf_attention import attend_as_planned, plan_as_configured
 from .hf_cache import CacheInUse, capacity_of
 from .hf_inputs import number_examples, read_boundaries
+from .hf_offload import Offloading
 from .hf_tables import TablePlacing
 from .hf_tools import introduce, with_copies_if_from_trl
 from .hf_vllm import VLLM_OPS, is_in_vllm, prepare_for_vllm, run_in_vllm
@@ -49,7 +50,7 @@ class MomeModelOutput(BaseModelOutputWithPast):
     copies: Copies | None = None  # from a bank or the copy head
 
 
-class MomePreTrainedModel(TablePlacing, PreTrainedModel):
+class MomePreTrainedModel(Offloading, TablePlacing, PreTrainedModel):
     config_class = MomeConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True

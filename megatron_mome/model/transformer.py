@@ -214,6 +214,7 @@ class Transformer(Layer):
         copies = None
         if config.bank:
             x, copies = self.reads()[-1](x, tokens, boundaries, cache, use)
+        x = x.to(cos.device)  # a `device_map` may have put the last block on another
         hidden = config.backbone.norm(self, "final", x).to(x.dtype)
         if self.copy_head is not None:
             copies = self.copy_head(hidden, tokens, boundaries, cache)
