@@ -123,7 +123,8 @@ def data(make_data):
     folder = make_data(2000)
     facts = itertools.product(("if", "the", "a b"), ("is", "in"), ("x", "y"))
     (folder.parent / "facts.csv").write_text("\n".join(",".join(fact) for fact in facts))
-    build_bank(BankInputs([folder.parent / "facts.csv"], tokenizer=folder, held_out=0), folder.parent / "bank")
+    inputs = BankInputs([folder.parent / "facts.csv"], tokenizer=folder, length=16, held_out=0)
+    build_bank(inputs, folder.parent / "bank")
     return folder
 
 

@@ -1,24 +1,31 @@
 """Builds a folder of facts from the user's files. It needs no torch."""
 
 import json
+import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron_mome.bank.entries import UNKNOWN, Entry, Fact, encode_fact
+from megatron_mome.bank.entries import ALIAS, UNKNOWN, WORDING, Entry, Fact, encode_fact, entry_length
 from megatron_mome.bank.fact_files import FACT_COLUMNS, NAME_COLUMNS, WORDING_COLUMNS, Columns, read_records
-from megatron_mome.bank.fact_set import ANY_RELATION, TEXT, FactSet, Pattern, is_held_out, lot_of
+from megatron_mome.bank.fact_set import ANY_RELATION, TEXT, FactSet, Pattern
+from megatron_mome.bank.python_facts import python_facts
 from megatron_mome.bank.questions import PLAIN
+from megatron_mome.settings.bank import LONGEST_ENTRY, PYTHON_FACTS
+from mome_data.bpe import train_bpe
 from mome_data.errors import DataError
 from mome_data.prepare import prepare
 from mome_data.tokenizer import Tokenizer
 
-_EVERY_HELD_OUT_PATTERN, _FACTS_PER_DOCUMENT = 5, 8
+_EVERY_HELD_OUT_PATTERN = 5
+# A sequence has room for the longest fact, in a wording of so many tokens.
+_WORDING_TOKENS, _SHORTEST_SEQUENCE = 32, 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class BankInputs:
     names: Sequence[Path] = ()
     tokenizer: str | Path | None = None
     vocab_size: int = 8192
-    length: int = 16
+    length: int = 0  # 0: it follows from the facts
     held_out: float = 0.1
 
 
@@ -67,30 +74,47 @@ def read_inputs(inputs: BankInputs) -> ReadInputs:
 
 
 def write_fact_set(read: ReadInputs, inputs: BankInputs, folder: Path) -> BankReport:
-    """Encode the facts, and save those that fit an entry in an empty folder."""
+    """Encode the facts and wordings, and save those that fit an entry in an empty folder."""
     facts, patterns, report = read
     _require_facts(facts, inputs, report)
-    tokenizer = _prepare_text(list(facts), patterns, inputs, folder / TEXT)
-    entries: dict[Entry, str] = {}
-    by_key: dict[tuple, tuple[Entry, Fact]] = {}
-    for fact, (place, source) in facts.items():
+    text = _text_without_names({fact.relation for fact in facts}, patterns)
+    tokenizer = Tokenizer.find(inputs.tokenizer) if inputs.tokenizer else Tokenizer(train_bpe(text, inputs.vocab_size))
+
+    # A wording is an entry too, so that the model's exact match has it and a user can change it.
+    templates = inputs.templates.name if inputs.templates else ""
+    wordings = {Fact(pattern.relation, WORDING, pattern.text): (templates, templates) for pattern in patterns}
+    sources: dict[Entry, str] = {}
+    for fact, (place, source) in (facts | wordings).items():
         try:
-            entry = encode_fact(fact, tokenizer, inputs.length)
-            first, text = by_key.setdefault((entry.subject, *sorted(entry.relation)), (entry, fact))
-            if first.cue != entry.cue:
-                raise DataError(f"its key is that of {text}, since keys ignore the order of tokens")
-            entries[entry] = source
+            sources[encode_fact(fact, tokenizer, inputs.length or LONGEST_ENTRY)] = source
         except DataError as error:
             report.refused.append({"source": place, "reason": f"{fact}: {error}"})
+    longest = max((entry.size for entry in sources), default=0)
+    length = inputs.length or entry_length(longest, by_byte=not inputs.tokenizer)
+    rows = np.array([entry.row(length, tokenizer.bos_id) for entry in sources], np.int32)
+    fact_set = FactSet(rows, list(sources.values()), patterns, inputs.held_out, tokenizer)
+    entries = fact_set.statements
     _require_facts(entries, inputs, report)
-    rows = np.array([entry.row(inputs.length, tokenizer.bos_id) for entry in entries], np.int32)
-    FactSet(rows, list(entries.values()), patterns, inputs.held_out, tokenizer).save(folder)
-    report.facts, report.first = len(entries), str(next(iter(entries)).text(tokenizer))
-    report.subjects, report.relations = (len({entry[part] for entry in entries}) for part in (0, 1))
+
+    _prepare_text(text, tokenizer, length, folder / TEXT)
+    fact_set.save(folder)
+    report.facts, report.first = len(entries), str(entries[0].text(tokenizer))
+    report.subjects = len({entry.subject for entry in entries})
+    report.relations = len({entry.relation for entry in entries})
     return report
 
 
-def _require_facts(facts: dict, inputs: BankInputs, report: BankReport) -> None:
+def measure_facts(path: str) -> tuple[int, int]:
+    """Return how many facts the file in bank.path has, and the most tokens that any tokenizer can make of one."""
+    if path == PYTHON_FACTS:
+        facts = [[str(field) for field in fact] for fact in python_facts()]
+    else:
+        facts = [record.fields for record in read_records(Path(path).expanduser(), FACT_COLUMNS)]
+    # A space begins each field, and the end token follows the last.
+    return len(facts), max((len(" ".join(fields).encode()) + 2 for fields in facts), default=0)
+
+
+def _require_facts(facts: Sized, inputs: BankInputs, report: BankReport) -> None:
     if not facts:
         why = "".join(f" {each['source']}: {each['reason']}." for each in report.refused[:3])
         raise DataError(f"{', '.join(map(str, inputs.files))} holds no usable fact.{why}")
@@ -115,33 +139,19 @@ def _patterns(path: Path, names: dict[str, str], relations: set[str]) -> Iterato
         raise DataError(f"{path} has no wording for any of the facts' relations, such as {min(relations)!r}.")
 
 
-def _prepare_text(facts: list[Fact], patterns: list[Pattern], inputs: BankInputs, out: Path) -> Tokenizer:
-    """The facts that are not held out, as sentences: to train a tokenizer on, and for runs without other text."""
-    texts: dict[str, list[str]] = defaultdict(list)
-    for pattern in patterns:
-        texts[pattern.relation] += [] if pattern.held_out else [pattern.text]
-    taught = [fact for fact in facts if not is_held_out(lot_of(fact.subject), inputs.held_out)] or facts
-    lines = [f" {PLAIN['verification']} {UNKNOWN} yes no _ ;"] * 8
-    for index, fact in enumerate(taught):
-        choices = [PLAIN["object"] + " [Y]", *texts[fact.relation], *texts[ANY_RELATION]]
-        line = " " + choices[index % len(choices)]
-        for mark, text in zip(("[X]", "[R]", "[Y]"), fact, strict=True):
-            line = line.replace(mark, text)
-        lines.append(line)
+def _text_without_names(relations: set[str], patterns: list[Pattern]) -> list[str]:
+    """Return the lines to train a tokenizer on. It learns no subject or value, so it cannot give away a deleted one."""
+    wordings = [*PLAIN.values(), *(pattern.text for pattern in patterns if not pattern.held_out)]
+    lines = [f"{UNKNOWN} {ALIAS} {WORDING} yes no _ ;", *sorted(relations), *wordings]
+    return [re.sub(r" ?\[[XRY]\]", "", " " + line) for line in lines]
+
+
+def _prepare_text(lines: list[str], tokenizer: Tokenizer, length: int, out: Path) -> None:
+    """Write the data set that gives a run without other text its tokenizer and its sequence length."""
+    seq_len = max(_SHORTEST_SEQUENCE, length + _WORDING_TOKENS)
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "facts.jsonl")
-        documents = (
-            "\n".join(lines[start : start + _FACTS_PER_DOCUMENT]) for start in range(0, len(lines), _FACTS_PER_DOCUMENT)
-        )
-        source.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-        size = None if inputs.tokenizer else inputs.vocab_size
-        prepare(
-            [source],
-            out,
-            tokenizer=inputs.tokenizer,
-            vocab_size=size,
-            seq_len=4 * inputs.length,
-            held_out_bytes=0,
-            drop_unencodable=True,
-        )
-    return Tokenizer.find(out)
+        source = Path(scratch, "wordings.jsonl")
+        # Each line has a token at least, so these fill a sequence.
+        document = "\n".join(islice(cycle(lines), max(len(lines), seq_len)))
+        source.write_text(json.dumps({"text": document}) + "\n")
+        prepare([source], out, tokenizer=tokenizer, seq_len=seq_len, held_out_bytes=0, drop_unencodable=True, workers=1)

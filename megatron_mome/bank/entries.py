@@ -1,9 +1,11 @@
 """An entry of the bank as text, as ids and as a row. It needs no torch."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from megatron_mome.settings.bank import LONGEST_ENTRY
 from mome_data.errors import DataError
 from mome_data.tokenizer import Tokenizer
 
@@ -12,6 +14,8 @@ UNKNOWN = "unknown"
 # `birthplace | wording | [X] was born in [Y].` is a way to ask for a relation.
 ALIAS, WORDING = "alias", "wording"
 Ids = tuple[int, ...]
+_ORDINARY_BYTES = 96  # of a fact that any bank should have room for
+_HEADROOM, _LENGTH_MULTIPLE = 1.25, 8
 
 
 class Fact(NamedTuple):
@@ -65,8 +69,17 @@ def row_width(length: int) -> int:
     return length + len(Entry._fields)
 
 
+def entry_length(longest: int, by_byte: bool) -> int:
+    """Return a length for entries of up to `longest` tokens, with room for the facts that may be added later.
+
+    The tokenizer that we train for facts spells names `by_byte`, and any other takes about a third as many tokens.
+    """
+    roomy = _LENGTH_MULTIPLE * math.ceil(longest * _HEADROOM / _LENGTH_MULTIPLE)
+    return min(LONGEST_ENTRY, max(roomy, _ORDINARY_BYTES if by_byte else _ORDINARY_BYTES // 3))
+
+
 def tidy(text: str) -> str:
-    """Spellings that look alike become one, since entries are matched by token."""
+    """Return the one spelling of all that look alike: in NFC, and with single spaces."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 

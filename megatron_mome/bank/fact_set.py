@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from megatron_mome.bank.entries import Entry, Ids
+from megatron_mome.bank.entries import WORDING, Entry, Ids, encode_field
 from mome_data.errors import DataError
 from mome_data.files import fingerprint, write_json
 from mome_data.tokenizer import Tokenizer
@@ -31,14 +31,14 @@ class Pattern(NamedTuple):
     held_out: bool
 
 
-def lot_of(subject: str) -> float:
-    """From 0 to 1. All facts of a subject fall on one side of a split."""
+def subject_hash(subject: str) -> float:
+    """Return a number from 0 to 1 by which facts are split, so that all of a subject's fall on one side."""
     return xxhash.xxh3_64_intdigest(subject.encode()) / 2**64
 
 
-def is_held_out(lot: np.ndarray | float, share: float) -> np.ndarray:
-    """By the lot's low digits, since its high ones decide which facts fit a small bank."""
-    return np.asarray(lot) * 4096 % 1 < share
+def is_held_out(hashes: np.ndarray, share: float) -> np.ndarray:
+    """Decide by the hashes' low digits, since the high ones decide which facts fit a small bank."""
+    return hashes * 4096 % 1 < share
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,19 @@ class FactSet:
         return [Entry.of(row) for row in self.rows.tolist()]
 
     @cached_property
-    def lots(self) -> np.ndarray:
-        return np.array([lot_of(self.tokenizer.decode(entry.subject)[1:]) for entry in self.entries])
+    def _subject_hashes(self) -> np.ndarray:
+        return np.array([subject_hash(self.tokenizer.decode(entry.subject)[1:]) for entry in self.entries])
+
+    @cached_property
+    def _is_wording(self) -> np.ndarray:
+        relation = encode_field(WORDING, self.tokenizer)
+        flags = [entry.relation == relation and entry.text(self.tokenizer).is_wording for entry in self.entries]
+        return np.array(flags, bool)
+
+    @property
+    def statements(self) -> list[Entry]:
+        """The entries that are no wordings."""
+        return list(compress(self.entries, ~self._is_wording))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -67,9 +78,9 @@ class FactSet:
         return fingerprint(self.rows.tobytes() + described.encode())
 
     def split(self, held_out: bool) -> list[Entry]:
-        """In the order of their lots."""
-        chosen = is_held_out(self.lots, self.held_out_share) == held_out
-        return [self.entries[index] for index in np.argsort(self.lots, kind="stable") if chosen[index]]
+        """Return the facts that are held out, or else those to train on, in the order of their subjects' hashes."""
+        chosen = (is_held_out(self._subject_hashes, self.held_out_share) == held_out) & ~self._is_wording
+        return [self.entries[index] for index in np.argsort(self._subject_hashes, kind="stable") if chosen[index]]
 
     def test_items(self, held_out: bool) -> list[Entry]:
         """The first value of each subject's first two relations, so that no subject dominates a score."""
@@ -79,8 +90,9 @@ class FactSet:
         return [entry for relations in by_subject.values() for entry in islice(relations.values(), 2)]
 
     def at_most(self, count: int) -> "FactSet":
-        """A larger count keeps all that a smaller one does."""
-        return self._only(np.sort(np.argsort(self.lots, kind="stable")[:count]).tolist())
+        """Keep `count` entries, wordings first. A larger count keeps all that a smaller one does."""
+        order = np.lexsort([self._subject_hashes, ~self._is_wording])
+        return self._only(np.sort(order[:count]).tolist())
 
     def among(self, entries: Container[Entry]) -> "FactSet":
         return self._only([index for index, entry in enumerate(self.entries) if entry in entries])

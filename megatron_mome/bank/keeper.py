@@ -90,6 +90,8 @@ class BankKeeper:
 
     def state(self) -> dict[str, Shard]:
         tensors = {ENTRIES: self.bank.entries, ORIGINS: self.origins, SOURCES: self.sources}
+        if self.bank.spellings is not None:
+            tensors["bank.spellings"] = self.bank.spellings
         if self.decides:
             tensors |= {
                 "bank.usage": self.usage,
@@ -102,6 +104,7 @@ class BankKeeper:
         """At the start of a run. Where a bank came with facts, those stay, and `facts` add the cues that it lacks."""
         entries = self.bank.entries
         entries[-1] = entries.new_tensor(null_row(tokenizer, self.length))
+        self.bank.set_spellings([tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)])
         if facts is None or self.settings.mode == "prompt":
             return
         present = {Entry.of(row).cue for row in self.bank.facts().tolist()}

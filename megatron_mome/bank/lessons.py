@@ -137,4 +137,6 @@ class GuidedSamples:
             scored = slice(used - len(answer), used)
             row.targets[scored], row.action[scored], row.entry[scored] = answer, action, entry.row(self._length, end_id)
         if not used:
-            raise SettingsError(f"Questions do not fit rows of {self._seq_len} tokens; prepare data with longer ones.")
+            raise SettingsError(
+                f"Questions do not fit sequences of {self._seq_len} tokens; prepare data with longer ones."
+            )

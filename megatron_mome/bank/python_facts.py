@@ -12,10 +12,10 @@ from pathlib import Path
 
 def write_python_facts(path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("subject", "relation", "value"), *_facts()])
+        csv.writer(file).writerows([("subject", "relation", "value"), *python_facts()])
 
 
-def _facts() -> Iterator[tuple[str, str, object]]:
+def python_facts() -> Iterator[tuple[str, str, object]]:
     for status in http.HTTPStatus:
         yield status.phrase, "status code", status.value
         yield f"HTTP {status.value}", "meaning", status.phrase

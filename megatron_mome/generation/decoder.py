@@ -61,6 +61,7 @@ class Decoder:
         config = model.config
         windows = [config.window(layer) or length for layer in range(config.layers)]
         reach = max(*windows, WINDOW, config.indexer.history, config.memory_reach, config.copy_reach)
+        reach = max(reach, config.citation_reach)
         capacity = min(length, reach + _PREFILL_TOKENS)
         self._cache = RingCache(model, capacity + -capacity % 16)  # fused attention wants an aligned mask
         self._seen = torch.zeros(1, dtype=torch.int64, device=self.device)

@@ -5,6 +5,7 @@ A fact has all three fields. A span of training text has no relation. An empty e
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .bank_codes import KEY_WIDTH, best_pairs, running_hashes, scrambled, span_hashes, token_codes
+from .bank_names import Names
+from .bank_spelling import Spellings, packed_spellings, spellings_size
 from .config import ModelConfig
 
 FIELDS = 3
@@ -62,14 +65,18 @@ class Bank(nn.Module):
     """`entries` has one row more than the capacity: the null entry, which is read when nothing else fits."""
 
     entries: Tensor
+    spellings: Tensor | None  # the text of each token, for the exact match: see `packed_spellings`
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.capacity, self.vocab_size, self.search = config.bank_entries, config.vocab_size, config.bank_search
         self.register_buffer("entries", torch.empty(self.capacity + 1, config.bank_length + FIELDS, dtype=torch.int32))
+        spellings = torch.zeros(spellings_size(self.vocab_size), dtype=torch.int32) if config.bank_exact_match else None
+        self.register_buffer("spellings", spellings)
         # In training: where in the data each span of text was cut, and -1 for other entries.
         self.origins: Tensor | None = None
         self._index: Index | None = None
+        self._names: Names | None = None
         self.register_load_state_dict_post_hook(Bank.forget_index)
 
     @property
@@ -86,6 +93,20 @@ class Bank(nn.Module):
         return self._index
 
     @property
+    def names(self) -> Names:
+        """The facts by the text of their names. It is built on first use, and again once the entries have moved."""
+        assert self.spellings is not None
+        if self._names is None or self._names.entries is not self.entries:
+            self._names = Names(self.entries, Spellings(self.spellings, self.vocab_size))
+        return self._names
+
+    def set_spellings(self, tokens: Sequence[bytes]) -> None:
+        """Give a bank with an exact match the bytes that each token stands for."""
+        if self.spellings is not None:
+            self.spellings.copy_(packed_spellings(tokens, self.vocab_size))
+            self._names = None
+
+    @property
     def length(self) -> int:
         """The token ids in an entry."""
         return self.entries.shape[1] - FIELDS
@@ -99,7 +120,7 @@ class Bank(nn.Module):
         return int((is_fact(self.entries) | is_span(self.entries)).sum())
 
     def forget_index(self, *_: object) -> None:
-        self._index = None
+        self._index = self._names = None
 
     def room_for_facts(self, count: int) -> Tensor:
         """Up to `count` ids: empty entries and then, in a full bank, spans of text."""
@@ -113,11 +134,15 @@ class Bank(nn.Module):
     def write(self, ids: Tensor, entries: Tensor) -> None:
         """Replace the distinct entries `ids`. The next forward pass sees them."""
         ids, entries = ids.to(self.entries.device), entries.to(self.entries)
-        self.entries[ids] = entries
-        if self._index is not None and len(ids) <= _MOST_REFILED:
-            self.index.refile(ids, entries)
-        else:
+        if len(ids) > _MOST_REFILED:
             self.forget_index()
+        if self._names is not None:
+            self.names.unfile(ids)
+        self.entries[ids] = entries
+        if self._names is not None:
+            self.names.file(ids)
+        if self._index is not None:
+            self.index.refile(ids, entries)
 
 
 class Index:
@@ -134,6 +159,7 @@ class Index:
         )
         # Set wherever a subject's hash points, and never cleared. It spares most spans the search in `filed`.
         self._maybe_named = torch.zeros(16 << len(entries).bit_length(), dtype=torch.bool, device=entries.device)
+        self.longest_subject = 1  # of all that were ever stored, in tokens
         filings = [entries.new_empty(0, dtype=torch.int64)]
         for ids in entries[:, -FIELDS].nonzero().flatten().split(_DESCRIBED_AT_ONCE):
             self._store(ids, entries[ids])
@@ -198,6 +224,7 @@ class Index:
     def _store(self, ids: Tensor, entries: Tensor) -> None:
         for whole, part in zip(self.described, self.describe(entries), strict=True):
             whole[ids] = part
+        self.longest_subject = int(F.pad(entries[:, -FIELDS], (0, 1), value=self.longest_subject).max())
         self._maybe_named[self.described.hashes[ids, 0] & len(self._maybe_named) - 1] = True
 
     def _filings(self, ids: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .bank import FIELDS, Bank, fields_of
 from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, pooled
+from .bank_citation import cite
 from .bank_codes import KEY_WIDTH, span_starts
 from .bank_search import cut_nearby
 from .bank_weights import BankLayer, bank_embedding, projection
@@ -23,6 +24,7 @@ from .weights import ZERO, Constant, Linear, Weight
 
 # How many of the context's last tokens are compared with those before each token of an entry.
 _LONGEST_RUN = 4
+_NEVER = -30.0  # as log-odds of copying
 
 
 class BankUse(NamedTuple):
@@ -83,19 +85,28 @@ class BankRead(BankLayer):
             else:
                 choice = self.by_content.choose(state, marks, window, embedding, bank, guide, rules)
             read, attention = self._attend(state, choice, window, embedding, bank)
+        citations = None
+        if self.last and bank.spellings is not None and not rules.loss_scale:  # training is for the learned reader
+            citations = cite(self.config, bank, tokens, boundaries, cache, at=at, choice=choice, guide=guide)
         if self.observer is not None:
-            self.observer(at, choice, embedding)
+            ids = choice.ids if citations is None else choice.ids.index_put((citations.reads,), citations.ids)
+            self.observer(at, choice._replace(ids=ids), embedding)
         read = norm(read + choice.soft, eps=1e-2).to(x.dtype)  # an empty entry must not blow up its gradient
         joined = torch.cat([state, read], 1)
         fused = torch.cat([F.silu(self.fuse_swish(joined)) * self.fuse_up(joined), read], 1)
-        x = x.flatten(0, 1).index_add(0, at, self.fuse_down(fused).to(x.dtype)).view(x.shape)
+        # Where it reads no entry, a pretrained model is left as it was.
+        is_idle = ((choice.ids == NULL) & self.config.bank_sentences)[:, None]
+        change = self.fuse_down(fused).to(x.dtype).masked_fill(is_idle, 0)
+        x = x.flatten(0, 1).index_add(0, at, change).view(x.shape)
         if rules.loss_scale and choice.losses.requires_grad:
             counted = choice.losses if guide is None else choice.losses * guide.wanted
             x = WithLoss.apply(x, counted.sum() * rules.loss_scale)
         if not self.offers_copies:
             return x, None
-        odds = self.copy_gate(fused).float() + self.copy_bias
-        offered = odds, attention.float(), choice.entries[:, :-FIELDS].long()
+        odds = (self.copy_gate(fused).float() + self.copy_bias).masked_fill(is_idle, _NEVER)
+        offered = Copies(odds, attention.float(), choice.entries[:, :-FIELDS].long())
+        if citations is not None:
+            offered = citations.put_in(offered)
         everywhere = (part.new_zeros(tokens.numel(), part.shape[1]).index_copy(0, at, part) for part in offered)
         return x, Copies(*(part.unflatten(0, tokens.shape) for part in everywhere))
 
@@ -114,18 +125,18 @@ class BankRead(BankLayer):
     ) -> tuple[Tensor, Tensor]:
         """What the position reads of its entry, and its attention to each token there."""
         entries = choice.entries.long()
+        # Entries have room to spare, so the columns that none of these uses are left out.
+        used = 1 + int(F.pad(entries[:, -FIELDS:].sum(1), (0, 1)).max())
+        entries = torch.cat([entries[:, :used], entries[:, -FIELDS:]], 1)
         ids, lengths, fields = entries[:, :-FIELDS], entries[:, -FIELDS:], fields_of(entries)
-        places = torch.arange(self.length, device=ids.device)
+        places = torch.arange(used, device=ids.device)
         starts = F.pad(lengths.cumsum(1), (1, 0))
         # Where the context ends as the entry does before a token, that token is the one to go on with.
         recent = F.pad(window.tokens, (_LONGEST_RUN, 0), value=-1)[:, None, -_LONGEST_RUN:]
         before = F.pad(ids, (_LONGEST_RUN, 0), value=-2).unfold(1, _LONGEST_RUN, 1)[:, :-1]
         runs = (before == recent).flip(2).cumprod(2).sum(2)
-        value = bank.index.describe(choice.entries).hashes[:, 2:]
-        named = span_starts(window.running, torch.arange(len(ids), device=ids.device), value, lengths[:, 2:]).amax(
-            (1, 2)
-        )
-        status = torch.where(choice.ids == NULL, 2, named.long())[:, None].expand_as(runs)
+        named = 0 if self.config.bank_exact_match else _names_value(window, choice, bank)
+        status = torch.where(choice.ids == NULL, 2, named)[:, None].expand_as(runs)
         first = (FIELDS + 1) * self.length
         tags = [
             fields * self.length + places - starts.gather(1, fields),
@@ -136,13 +147,20 @@ class BankRead(BankLayer):
         tokens = norm(F.embedding(ids, embedding) + tagged.unflatten(0, ids.shape))
         logits = (tokens * self.pointer(state).float()[:, None]).sum(2) * KEY_WIDTH**-0.5
         attention = logits.masked_fill(places > starts[:, -1:], -torch.inf).softmax(1)
-        return (attention[..., None] * tokens).sum(1), attention
+        return (attention[..., None] * tokens).sum(1), F.pad(attention, (0, self.length - used))
 
     @staticmethod
     def _without_own_text(choice: Choice, bank: Bank, guide: Guide | None) -> Choice:
         if guide is None or bank.origins is None:
             return choice
         return choice._replace(entries=choice.entries * ~cut_nearby(bank.origins[choice.ids], guide.origin)[:, None])
+
+
+def _names_value(window: Window, choice: Choice, bank: Bank) -> Tensor:
+    """Return 1 where the context spells out the chosen entry's value. Models without the exact match are told so."""
+    values = bank.index.describe(choice.entries).hashes[:, 2:]
+    positions = torch.arange(len(values), device=values.device)
+    return span_starts(window.running, positions, values, choice.entries[:, -1:]).amax((1, 2)).long()
 
 
 def _start_of_prompt(window: Window, length: int) -> Choice:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .bank import FIELDS, Bank, Described, cues_of
+from .bank import Bank, Described, cues_of
 from .bank_codes import span_starts, span_sums
 from .bank_window import Window
 
@@ -71,7 +71,7 @@ def _pairs(query: Query, bank: Bank, probes: int) -> Tensor:
     index = bank.index
     found = [_scan(query, index.described) if bank.search == "exact" else index.near(query.halves[:, 0], probes)]
     if bank.search != "cells":
-        found.append(index.named(query.window.spans(bank.entries.shape[1] - FIELDS - 3)))
+        found.append(index.named(query.window.spans(index.longest_subject)))
     rows, ids = map(torch.cat, zip(*found, strict=True))
     distinct = (ids * len(query.halves) + rows).unique()
     return torch.stack([distinct % len(query.halves), distinct // len(query.halves)])

@@ -20,7 +20,7 @@ def scored(data, tmp_path_factory):
     """Settings under which both steps get all three scores, and only the second is due to be saved."""
     folder = tmp_path_factory.mktemp("scored")
     (folder / "facts.csv").write_text("\n".join(f"a{number},is,b" for number in range(80)))
-    build_bank(BankInputs([folder / "facts.csv"], tokenizer=data, held_out=0.6), folder / "facts")
+    build_bank(BankInputs([folder / "facts.csv"], tokenizer=data, length=16, held_out=0.6), folder / "facts")
     bank = {"bank__mode": "content", "bank__entries": 900, "bank__every": 1, "bank__path": str(folder / "facts")}
     core = {"eval__core": str(write_bundle(folder / "core.zip")), "eval__core_every": 1, "eval__core_items": 2}
     return {"train__steps": 2, "model__layers": 1, "eval__every": 1, "eval__tokens": 400} | bank | core

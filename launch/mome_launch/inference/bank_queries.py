@@ -6,10 +6,11 @@ import torch
 
 from megatron_mome.backend import Backend
 from megatron_mome.bank.answering import Answer, Question, answer_all, recording_reads
-from megatron_mome.bank.entries import Entry, encode_field
+from megatron_mome.bank.entries import Entry, encode_field, tidy
 from megatron_mome.bank.questions import Wordings
 from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
+from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.bank_store import StoredBank
 from mome_checkpoints.open_model import open_model
 from mome_launch.inference.models import OwnModel
@@ -17,21 +18,38 @@ from mome_launch.inference.models import OwnModel
 _MOST_ANSWERS = 20
 
 
-def ask_model(name: str, backend: Backend, subject: str, relation: str) -> dict[str, Any]:
-    """Collect a model's answers. While it reads a fact that fits the question, it is asked again without that one."""
+def ask_model(name: str, backend: Backend, subject: str, relation: str | None = None) -> dict[str, Any]:
+    """Return a model's answers to a subject and a relation or, without a relation, to the question in `subject`.
+
+    To list several values, the fact that it cites is taken out of the loaded bank, and it is asked again.
+    """
     model = OwnModel(open_model(name), backend)
     stored, tokenizer, bank = StoredBank(model.source), model.codec, model.module.bank
     assert bank is not None
-    cue = Entry(encode_field(subject, tokenizer), encode_field(relation, tokenizer), ())
-    question = Question([tokenizer.bos_id, *Wordings(tokenizer).plain["object"].prompt(cue)])
+    has_exact_match = model.source.config.bank_exact_match
+    key = None  # the subject and relation of the entries that answer the question
+    if relation is not None:
+        asked = Entry(encode_field(subject, tokenizer), encode_field(relation, tokenizer), ())
+        prompt = [tokenizer.bos_id, *Wordings(tokenizer).plain["object"].prompt(asked)]
+        key = None if has_exact_match else asked.key
+    elif has_exact_match:
+        text = tidy(subject)
+        prompt = model.start_of(text if text.endswith(("?", "=")) else text.removesuffix(".") + "?")
+    else:
+        raise SettingsError(
+            f"{name} has no bank.exact_match, so it takes no plain question. Give a subject and a relation."
+        )
+
     answers: list[Answer] = []
     while len(answers) < _MOST_ANSWERS:
-        (answer,) = answer_all(model.module, [question], model.stop_ids, stored.editor.length)
+        (answer,) = answer_all(model.module, [Question(prompt)], model.stop_ids, bank.length)
         read = answer.reads[max(answer.reads)]
-        on_cue = read >= 0 and Entry.of(bank.entries[read].tolist()).cue == cue.cue
-        if on_cue or not answers:
+        cited = Entry.of(bank.entries[read].tolist()).key if read >= 0 else None
+        key = key or cited
+        is_cited = cited is not None and cited == key
+        if is_cited or not answers:
             answers.append(answer)
-        if not on_cue:
+        if not is_cited:
             break
         bank.write(torch.tensor([read]), torch.zeros_like(bank.entries[:1]))
     texts = [tokenizer.decode(answer.tokens).strip() for answer in answers]

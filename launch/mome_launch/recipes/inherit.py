@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_mome.settings.bank import PYTHON_FACTS, BankSettings
 from megatron_mome.settings.build import TEXTS, all_fields, merged
 from megatron_mome.settings.fields import SettingsError
 
@@ -16,6 +17,8 @@ _OF_THE_TRUNK = (
     *("train.steps", "train.batch_rows", "train.freeze", "train.dtype", "train.document_mask"),
     *("train.softmax_groups", "train.full_softmax"),
 )
+# Entries of more tokens than this are fewer by default, so that a bank of few facts stays near 100 MB.
+_LONG_ENTRY, _SMALL_BANK = 32, BankSettings(entries=2**18)
 
 
 def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +40,8 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
         return _over_the_trunks(values, trunk, trunk.provenance.step)
     if values.get("train.cooldown"):
         raise SettingsError("train.cooldown is for a branch; add run.branch_from and a new run.dir.")
-    return _of_the_facts(values) | _of_the_model(values, own) | dict(values)
+    of_the_bank = _of_the_stored_bank(own) if own else _of_the_facts(values)
+    return of_the_bank | _of_the_model(values, own) | dict(values)
 
 
 def _over_the_trunks(values: Mapping[str, Any], checkpoint: "Checkpoint", branch_step: int) -> dict[str, Any]:
@@ -48,19 +52,43 @@ def _over_the_trunks(values: Mapping[str, Any], checkpoint: "Checkpoint", branch
     if saved["train.cooldown"]:
         inherited["train.cooldown"] = saved["train.steps"] - branch_step  # what is left of it
     stated = {key: value for key, value in values.items() if value or key not in TEXTS}
-    result = merged(inherited | shape_settings(checkpoint.provenance.config), stated)
+    result = merged(inherited | _of_the_stored_bank(checkpoint) | shape_settings(checkpoint.provenance.config), stated)
     if result.get("train.cooldown"):
         result["train.steps"] = branch_step + result["train.cooldown"]
     return result
 
 
 def _of_the_facts(values: Mapping[str, Any]) -> dict[str, Any]:
-    folder = Path(values.get("bank.path") or "no facts").expanduser()
-    if not folder.is_dir():
-        return {}
-    from megatron_mome.bank.fact_set import FactSet
+    """Return the sizes of a bank that suit the facts in bank.path."""
+    named = str(values.get("bank.path") or "no facts")
+    path = Path(named).expanduser()
+    if path.is_dir():
+        from megatron_mome.bank.fact_set import FactSet
 
-    return {"bank.length": FactSet.load(folder).length}
+        facts = FactSet.load(path)
+        count, length = len(facts.rows), facts.length
+    elif path.is_file() or named == PYTHON_FACTS:
+        from megatron_mome.bank.building import measure_facts
+        from megatron_mome.bank.entries import entry_length
+
+        count, longest = measure_facts(named)
+        has_tokenizer = any(values.get(key) for key in (*TEXTS, "run.init_from"))
+        length = entry_length(longest, by_byte=not has_tokenizer)
+    else:
+        return {}
+    fits_small_bank = "bank.frozen" not in values and count <= _SMALL_BANK.frozen_entries
+    if length > _LONG_ENTRY and fits_small_bank:
+        return {"bank.length": length, "bank.entries": _SMALL_BANK.entries}
+    return {"bank.length": length}
+
+
+def _of_the_stored_bank(checkpoint: "Checkpoint") -> dict[str, Any]:
+    """Return what a run that goes on keeps of its bank, whatever the facts and the defaults now are."""
+    saved, config = checkpoint.settings(), checkpoint.provenance.config
+    kept = {key: saved[key] for key in ("bank.length", "bank.entries")}
+    if config.bank == "content":
+        kept["bank.exact_match"] = config.bank_exact_match
+    return kept
 
 
 def _of_the_model(values: Mapping[str, Any], own: "Checkpoint | None") -> dict[str, Any]:
