@@ -58,12 +58,12 @@ def _json_records(path: Path, lines: Iterator[str], columns: Columns) -> Iterato
         if None in keys:
             yield Record(number, [], problem=f"it has the fields {', '.join(row)}, and needs {', '.join(columns)}")
             continue
-        *cue, values = (list(row.values())[key] for key in keys if key is not None)
+        *names, values = (list(row.values())[key] for key in keys if key is not None)
         for value in values if isinstance(values, list) and values else [values]:
-            if any(isinstance(field, list | dict) for field in (*cue, value)):
+            if any(isinstance(field, list | dict) for field in (*names, value)):
                 yield Record(number, [], problem="one of its fields is not text")
             else:
-                yield Record(number, [_text(field) for field in (*cue, value)], _text(row.get("source")))
+                yield Record(number, [_text(field) for field in (*names, value)], _text(row.get("source")))
 
 
 def _table_records(path: Path, lines: Iterator[str], columns: Columns) -> Iterator[Record]:

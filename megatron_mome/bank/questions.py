@@ -51,17 +51,17 @@ class Wordings:
 
     def __init__(self, tokenizer: Tokenizer, patterns: Sequence[Pattern] = (), sentences: bool = False) -> None:
         self.tokenizer, self.end = tokenizer, (tokenizer.bos_id,)
-        self.plain = {task: self._wording(text, self.end) for task, text in PLAIN.items()}
+        self.plain = {task: self.parse(text, self.end) for task, text in PLAIN.items()}
         self.unknown, self.yes, self.no, self._stop = (encode_field(w, tokenizer) for w in (UNKNOWN, "yes", "no", ";"))
         self._given: dict[tuple[Ids, bool], list[Wording]] = defaultdict(list)
         for relation, text, held_out in patterns:
             before, _, after = text.partition("[Y]")
             if sentences and "[X]" in before and not before.rstrip().endswith("[X]"):
-                wording = self._wording(before, tuple(tokenizer.encode(after.replace(" .", ".") or "."))[:1])
+                wording = self.parse(before, tuple(tokenizer.encode(after.replace(" .", ".") or "."))[:1])
             elif sentences:
                 continue
             else:
-                wording = self._wording(text.replace("[Y]", "_").rstrip() + " =", self.end)
+                wording = self.parse(text.replace("[Y]", "_").rstrip() + " =", self.end)
             self._given[() if relation == ANY_RELATION else encode_field(relation, tokenizer), held_out].append(wording)
 
     def given(self, relation: Ids, held_out: bool = False) -> list[Wording]:
@@ -71,7 +71,8 @@ class Wordings:
         """For the control that has its fact in the prompt."""
         return [*(self.unknown if entry is None else (*entry.value, *self._stop, *entry.relation)), *self._stop]
 
-    def _wording(self, text: str, ending: Ids) -> Wording:
+    def parse(self, text: str, ending: Ids) -> Wording:
+        """Return the wording of a text with [X], [R] and [Y], whose answer is followed by `ending`."""
         pieces = re.split(r" ?(\[[XRY]\])", " " + text.strip())
         parts = (
             _PLACES[piece] if piece in _PLACES else tuple(self.tokenizer.encode(piece)) for piece in pieces if piece

@@ -82,14 +82,15 @@ def nearest_spellings(asked: str, spellings: Collection[str]) -> list[str]:
     near = [
         spelling
         for spelling in spellings
-        if spelling.casefold() == asked.casefold() or _without_accents(spelling) == _without_accents(asked)
+        if spelling.casefold() == asked.casefold() or without_accents(spelling) == without_accents(asked)
     ]
     return near or list(spellings)
 
 
 def _fold(word: str) -> str:
-    return word.lower() if word.isascii() else _without_accents(word.casefold())
+    return word.lower() if word.isascii() else without_accents(word.casefold())
 
 
-def _without_accents(text: str) -> str:
+def without_accents(text: str) -> str:
+    """Return a text as it is typed on a keyboard without accents."""
     return unicodedata.normalize("NFD", text).translate(_PLAIN_LETTERS)

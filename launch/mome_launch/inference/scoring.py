@@ -12,7 +12,9 @@ import torch
 
 from megatron_mome.backend import Backend
 from megatron_mome.bank.entries import Entry
-from megatron_mome.bank.evaluation.edits import crowd_with_namesakes, edit_scores, sentence_scores
+from megatron_mome.bank.evaluation.edits import clear_held_out_wordings, crowd_with_namesakes, edit_scores
+from megatron_mome.bank.evaluation.phrasings import phrasing_scores
+from megatron_mome.bank.evaluation.sentences import sentence_scores
 from megatron_mome.bank.evaluation.tasks import Examiner, paper_tasks
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.errors import DivergedError
@@ -163,6 +165,7 @@ def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
             raise DataError(f"{choice.folder} has entries of another length than the model's bank.")
         editable_bank.search = choice.search or editable_bank.search
         editable_bank.forget_index()
+        clear_held_out_wordings(editable_bank, facts)
         facts = facts.among(set(map(Entry.of, editable_bank.facts().tolist())))
     if not facts.split(held_out=True):
         raise DataError(f"No held-out fact of {choice.folder} is in the model's bank. Build it with --held-out 0.1.")
@@ -174,5 +177,5 @@ def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
         if mode != "content":
             raise DataError("--sentences tests edits, so it needs a model with bank.mode=content.")
         return sentence_scores(examiner)
-    scores = {"entries": 0 if bank is None else bank.count_taken()} | paper_tasks(examiner)
+    scores = {"entries": 0 if bank is None else bank.count_taken()} | paper_tasks(examiner) | phrasing_scores(examiner)
     return scores if editable_bank is None else scores | edit_scores(examiner)

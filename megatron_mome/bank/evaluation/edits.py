@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_mome.bank.answering import Answer, Question, answer_all
+from megatron_mome.bank.answering import Answer
 from megatron_mome.bank.editor import BankEditor
-from megatron_mome.bank.entries import Entry
+from megatron_mome.bank.entries import WORDING, Entry, Fact
 from megatron_mome.bank.evaluation.tasks import Examiner, share
-from megatron_mome.bank.questions import Wording, Wordings
+from megatron_mome.bank.fact_set import FactSet
+from megatron_mome.bank.questions import Wording
 from megatron_mome.model.bank import Bank
-from megatron_mome.model.bank_choice import HIDE
 
 
 class Experiment:
@@ -22,12 +22,12 @@ class Experiment:
         self.examiner, self.editor = examiner, BankEditor(examiner.model.bank, examiner.facts.tokenizer)
 
     @contextmanager
-    def written(self, cues: Sequence[Entry], entries: Sequence[Entry] = ()) -> Iterator[None]:
-        """With every value of `cues` deleted, and `entries` added."""
+    def written(self, removed: Sequence[Entry], entries: Sequence[Entry] = ()) -> Iterator[None]:
+        """With every value of `removed` deleted, and `entries` added."""
         bank, editor = self.editor.bank, self.editor
         before = bank.entries.clone()
-        for cue in cues:
-            if editor.about(*(fields := cue.text(editor.tokenizer)[:2])):
+        for fact in removed:
+            if editor.about(*(fields := fact.text(editor.tokenizer)[:2])):
                 editor.delete(*fields)
         for entry in entries:
             editor.add(entry.text(editor.tokenizer))
@@ -43,7 +43,7 @@ class Experiment:
         found = []
         for entry in entries:
             values = (
-                [examiner.draw.choice(examiner.facts.entries).subject] if unrelated else examiner.false_values(entry, 1)
+                [examiner.draw.choice(examiner.statements).subject] if unrelated else examiner.false_values(entry, 1)
             )
             found += [new for value in values if (new := entry._replace(value=value)).size <= examiner.facts.length]
         return found
@@ -56,6 +56,16 @@ class Experiment:
         pairs = [(entry, wording) for entry in entries if (wording := self.examiner.wording(entry, new_wording))]
         answers = self.answers([entry for entry, _ in pairs], [wording for _, wording in pairs])
         return share(answer.tokens == entry.value for (entry, _), answer in zip(pairs, answers, strict=True))
+
+
+def clear_held_out_wordings(bank: Bank, facts: FactSet) -> None:
+    """Take the wordings that training never showed out of a loaded bank, so that the exact match lacks them too."""
+    held_out = {Fact(relation, WORDING, text) for relation, text, is_held_out in facts.patterns if is_held_out}
+    editor = BankEditor(bank, facts.tokenizer)
+    for relation in {fact.subject for fact in held_out}:
+        for entry_id, entry in editor.about(relation, WORDING).items():
+            if entry.text(facts.tokenizer) in held_out:
+                bank.write(torch.tensor([entry_id]), torch.zeros_like(bank.entries[:1]))
 
 
 def crowd_with_namesakes(bank: Bank, facts: Tensor, count: int | None = None) -> None:
@@ -71,10 +81,10 @@ def crowd_with_namesakes(bank: Bank, facts: Tensor, count: int | None = None) ->
 def edit_scores(examiner: Examiner) -> dict[str, Any]:
     experiment, trained, unseen = Experiment(examiner), examiner.sample(held_out=False), examiner.sample(held_out=True)
     related, unrelated = (experiment.changed(trained[start::2], unrelated=bool(start)) for start in (0, 1))
-    edits, edited = related + unrelated, {entry.cue for entry in trained}
+    edits, edited = related + unrelated, {entry.key for entry in trained}
     inserts, deletes = unseen[::2], unseen[1::2]
     subjects = {entry.subject for entry in edits}
-    others = [entry for entry in examiner.facts.split(held_out=False) if entry.cue not in edited]
+    others = [entry for entry in examiner.facts.split(held_out=False) if entry.key not in edited]
     siblings = [entry for entry in others if entry.subject in subjects][: examiner.items]
     bystanders = [entry for entry in others if entry.subject not in subjects][: examiner.items]
     wordings = [examiner.wording(entry) for entry in bystanders]
@@ -100,41 +110,3 @@ def edit_scores(examiner: Examiner) -> dict[str, Any]:
                 "same_subject": share(examiner.are_true(siblings, experiment.answers(siblings))),
             },
         }
-
-
-def sentence_scores(examiner: Examiner) -> dict[str, Any]:
-    """For a pretrained model: facts that it completes without the bank, and whether it then follows an edit."""
-    facts, experiment = examiner.facts, Experiment(examiner)
-    wordings = Wordings(facts.tokenizer, facts.patterns, sentences=True)
-
-    def continued(pairs: Sequence[tuple[Entry, Wording]], hidden: bool = False) -> list[bool]:
-        """Whether greedy decoding goes on with the value."""
-        flags = []
-        for length in sorted({len(entry.value) for entry, _ in pairs}):
-            some = [
-                (index, entry, wording) for index, (entry, wording) in enumerate(pairs) if len(entry.value) == length
-            ]
-            questions = [
-                Question([*wordings.end, *wording.prompt(entry)], entry.value[:-1], HIDE * hidden, entry)
-                for _, entry, wording in some
-            ]
-            answers = answer_all(examiner.model, questions, (), length)
-            flags += [
-                (index, answer.tokens == entry.value) for (index, entry, _), answer in zip(some, answers, strict=True)
-            ]
-        return [flag for _, flag in sorted(flags)]
-
-    def worded(entries: Sequence[Entry], held_out: bool = False) -> list[tuple[Entry, Wording]]:
-        return [
-            (each, examiner.draw.choice(given))
-            for each in entries
-            if (given := wordings.given(each.relation, held_out))
-        ]
-
-    asked = worded(examiner.sample(held_out=True))
-    known = [pair for pair, flag in zip(asked, continued(asked, hidden=True), strict=True) if flag]
-    edits = [(new, wording) for entry, wording in known for new in experiment.changed([entry], unrelated=False)]
-    scores = {"items": len(asked), "known": len(known), "with_bank": share(continued(asked))}
-    with experiment.written(*[[entry for entry, _ in edits]] * 2):
-        reworded = worded([entry for entry, _ in edits], held_out=True)
-        return scores | {"follows_edit": share(continued(edits)), "new_wording": share(continued(reworded))}

@@ -29,19 +29,22 @@ class Examiner:
     def __init__(self, model: Transformer, facts: FactSet, items: int) -> None:
         self.model, self.facts, self.items = model, facts, items
         self.wordings, self.draw = Wordings(facts.tokenizer, facts.patterns), random.Random(0)
-        self.true = set(facts.entries)
+        self.statements = facts.statements
+        self.true = set(self.statements)
         self.values: dict[Ids, list[Ids]] = defaultdict(list)
-        for entry in facts.entries:
+        for entry in self.statements:
             self.values[entry.relation].append(entry.value)
-        self._retriever = cache(partial(Retriever, facts.entries))
+        self._retriever = cache(partial(Retriever, self.statements))
 
     def sample(self, held_out: bool) -> list[Entry]:
         """The same for any bank that holds this many, since `FactSet.at_most` keeps the first."""
         return self.facts.test_items(held_out)[: self.items]
 
-    def wording(self, entry: Entry, held_out: bool = False) -> Wording | None:
-        given = self.wordings.given(entry.relation, held_out)
-        return self.draw.choice(given) if given else None if held_out else self.wordings.plain["object"]
+    def wording(self, entry: Entry, held_out: bool = False, draw: random.Random | None = None) -> Wording | None:
+        """Draw a wording of the entry's relation. If it has none, the plain form counts as a trained one."""
+        if given := self.wordings.given(entry.relation, held_out):
+            return (draw or self.draw).choice(given)
+        return None if held_out else self.wordings.plain["object"]
 
     def question(self, entry: Entry, wording: Wording, draft: Ids, oracle: Entry | None = None) -> Question:
         prompt = wording.prompt(entry)
@@ -66,13 +69,22 @@ class Examiner:
             entry._replace(value=answer.tokens) in self.true for entry, answer in zip(entries, answers, strict=True)
         ]
 
+    def in_wordings(self) -> dict[str, float | None]:
+        """Return the shares of held-out facts that are answered in a trained wording, and in a held-out one."""
+        scores = {}
+        for name, held_out in (("exact", False), ("new_wording", True)):
+            # Its own draws give every model, and every ablation, the same questions.
+            draw = random.Random(0)
+            worded = [(each, wording) for each in self.sample(True) if (wording := self.wording(each, held_out, draw))]
+            entries = [entry for entry, _ in worded]
+            scores[name] = share(self.are_true(entries, self.values_of(entries, [wording for _, wording in worded])))
+        return scores
+
     def false_values(self, entry: Entry, count: int) -> list[Ids]:
         """Of the same relation, as far as it has that many."""
         found: dict[Ids, None] = {}
         for attempt in range(100 * count):
-            pool = self.values[
-                entry.relation if attempt < 50 * count else self.draw.choice(self.facts.entries).relation
-            ]
+            pool = self.values[entry.relation if attempt < 50 * count else self.draw.choice(self.statements).relation]
             if entry._replace(value=(value := self.draw.choice(pool))) not in self.true:
                 found[value] = None
             if len(found) == count:
@@ -92,11 +104,8 @@ def paper_tasks(examiner: Examiner) -> dict[str, Any]:
     ]
     answers = examiner.values_of(entries, wordings_used)
     right = examiner.are_true(entries, answers)
-    scores: dict[str, Any] = {"items": len(entries), "exact": share(right)}
+    scores: dict[str, Any] = {"items": len(entries), **examiner.in_wordings()}
     scores |= _three_tasks(examiner, asked, candidates, claims, oracle=False)
-    reworded = [(entry, wording) for entry in entries if (wording := examiner.wording(entry, held_out=True))]
-    some = [entry for entry, _ in reworded]
-    scores["new_wording"] = share(examiner.are_true(some, examiner.values_of(some, [each for _, each in reworded])))
     if examiner.model.config.bank:
         exact = share(examiner.are_true(entries, examiner.values_of(entries, wordings_used, oracle=True)))
         scores["oracle"] = {"exact": exact} | _three_tasks(examiner, asked, candidates, claims, oracle=True)
@@ -150,7 +159,7 @@ def _hit_rates(model: Transformer, entries: list[Entry], answers: list[Answer], 
     assert model.bank is not None
     rows = model.bank.entries
     hits = [
-        {str(layer): id_ >= 0 and Entry.of(rows[id_].tolist()).cue == entry.cue for layer, id_ in answer.reads.items()}
+        {str(layer): id_ >= 0 and Entry.of(rows[id_].tolist()).key == entry.key for layer, id_ in answer.reads.items()}
         for entry, answer in zip(entries, answers, strict=True)
     ]
     hits = [hit | {"any": any(hit.values())} for hit in hits]
