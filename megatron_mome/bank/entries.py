@@ -47,10 +47,6 @@ class Entry(NamedTuple):
         return self.subject, self.relation
 
     @property
-    def cue(self) -> tuple[Ids, Ids]:
-        return self.subject, self.relation
-
-    @property
     def size(self) -> int:
         """With the end token."""
         return sum(map(len, self)) + 1

@@ -107,8 +107,8 @@ class BankKeeper:
         self.bank.set_spellings([tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)])
         if facts is None or self.settings.mode == "prompt":
             return
-        present = {Entry.of(row).cue for row in self.bank.facts().tolist()}
-        new = [index for index, entry in enumerate(facts.entries) if entry.cue not in present]
+        present = {Entry.of(row).key for row in self.bank.facts().tolist()}
+        new = [index for index, entry in enumerate(facts.entries) if entry.key not in present]
         places = self.bank.room_for_facts(len(new))
         if len(places) < len(new):
             raise SettingsError(f"The model's bank has room for {len(places):,} of bank.path's {len(new):,} new facts.")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from megatron_mome.settings.bank import LONGEST_ENTRY
 from mome_launch.commands.options import Device, Dtype, Model, Plugins
 from mome_launch.inference import bank as banks
 from mome_launch.reports.bank import (
@@ -48,7 +49,10 @@ def build(
     ] = None,
     names: Names = None,
     tokenizer: Annotated[str | None, typer.Option(help="As for `mome prepare`. By default one is trained.")] = None,
-    entry_length: Annotated[int, typer.Option(min=12, max=64, help="Token ids in an entry.")] = 16,
+    entry_length: Annotated[
+        int | None,
+        typer.Option(min=12, max=LONGEST_ENTRY, help="Token ids in an entry; by default it follows from the facts."),
+    ] = None,
     held_out: Annotated[float, typer.Option(min=0, max=0.9, help="Share of subjects kept for testing.")] = 0.1,
     as_json: JsonFlag = False,
 ) -> None:
@@ -93,8 +97,8 @@ def search(
 @bank.command(context_settings=_WITH_TEXT)
 def ask(
     model: Model,
-    subject: Subject,
-    relation: Relation,
+    subject: Annotated[str, typer.Argument(help="Or a whole question, such as 'What is the capital of France?'.")],
+    relation: Annotated[str | None, typer.Argument()] = None,
     device: Device = "auto",
     plugins: Plugins = None,
     as_json: JsonFlag = False,

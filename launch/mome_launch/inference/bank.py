@@ -26,7 +26,7 @@ def build_facts(
     templates: Path | None = None,
     names: Sequence[Path] = (),
     tokenizer: str | None = None,
-    entry_length: int = 16,
+    entry_length: int | None = None,
     held_out: float = 0.1,
 ) -> Result:
     """Turn files of facts into a folder for bank.path. The result lists every record that was refused."""
@@ -39,7 +39,7 @@ def build_facts(
         templates=templates,
         names=names,
         tokenizer=locate_tokenizer(tokenizer) if tokenizer else None,
-        length=entry_length,
+        length=entry_length or 0,
         held_out=held_out,
     )
     return {"out": str(out), **asdict(build_bank(inputs, Path(out)))}
@@ -67,8 +67,8 @@ def entry_line(entry: Mapping[str, Any]) -> str:
     return f"{entry['subject']} | {entry['relation']} | {entry['value']}"
 
 
-def ask(model: str | Path, subject: str, relation: str, *, device: str = "auto") -> Result:
-    """Return the model's answers for a subject and a relation, and the entries that it read for the first."""
+def ask(model: str | Path, subject: str, relation: str | None = None, *, device: str = "auto") -> Result:
+    """Return the model's answers to a subject and a relation, or to a question, and what it read for the first."""
     backend = backend_for(device)
     from mome_launch.inference.bank_queries import ask_model
 

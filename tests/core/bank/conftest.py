@@ -29,9 +29,7 @@ def towns(tmp_path_factory):
         "[R] in [X]: [Y]",
     ]
     (folder / "wordings.tsv").write_text("\n".join(f"*\t{pattern}" for pattern in patterns))
-    build_bank(
-        BankInputs([folder / "towns.csv"], folder / "wordings.tsv", vocab_size=400, held_out=0.2), folder / "bank"
-    )
+    build_bank(BankInputs([folder / "towns.csv"], folder / "wordings.tsv", length=40, held_out=0.2), folder / "bank")
     return folder / "bank"
 
 

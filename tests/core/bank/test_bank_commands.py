@@ -103,7 +103,7 @@ def test_a_write_that_cannot_be_made_changes_nothing(run, monkeypatch):
     for arguments, message in [
         (["edit", "Kalo", "export", "Fi"], "has 2 values"),
         (["edit", "Nowhere", "river", "Fi"], "no fact Nowhere"),
-        (["add", "Kalo", "river", "long " * 20], "an entry holds 16"),
+        (["add", "Kalo", "river", "long " * 20], "an entry holds 40"),
         (["add", "Kalo", " ", "Fi"], "relation is empty"),
     ]:
         with pytest.raises(DataError, match=message):
@@ -135,7 +135,7 @@ def test_a_three_column_file_is_enough_to_train(towns, tmp_path):
     with pytest.raises(SettingsError, match=r"bank\.frozen=0\.2 of bank\.entries=100"):
         train("", tmp_path / "run", bank__entries=100, **changes)
     train("", tmp_path / "run", bank__entries=8192, **changes)
-    assert bank("show", tmp_path / "run")["count"] == len(FactSet.load(towns).rows)
+    assert bank("show", tmp_path / "run")["count"] == len(FactSet.load(towns).statements)
     (tmp_path / "towns.csv").write_text("a,b,c")
     with pytest.raises(SettingsError, match="other facts"):
         train("", tmp_path / "run", bank__entries=8192, **changes)
