@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .bank_codes import KEY_WIDTH, best_pairs, running_hashes, scrambled, span_hashes, token_codes
 from .bank_names import Names
-from .bank_spelling import Spellings, packed_spellings, spellings_size
+from .bank_spelling import Spellings, packed_spellings, spellings_size, unpacked_spellings
 from .config import ModelConfig
 
 FIELDS = 3
@@ -105,6 +105,14 @@ class Bank(nn.Module):
         if self.spellings is not None:
             self.spellings.copy_(packed_spellings(tokens, self.vocab_size))
             self._names = None
+
+    def resize_vocabulary(self, vocab_size: int) -> None:
+        """Follow a model whose vocabulary has changed. A new token has no text."""
+        if self.spellings is not None:
+            tokens = unpacked_spellings(self.spellings, self.vocab_size)[:vocab_size]
+            self.spellings = packed_spellings(tokens, vocab_size).to(self.spellings.device)
+        self.vocab_size = vocab_size
+        self.forget_index()
 
     @property
     def length(self) -> int:

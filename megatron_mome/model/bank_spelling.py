@@ -34,13 +34,18 @@ def packed_spellings(tokens: Sequence[bytes], vocab_size: int) -> Tensor:
     return torch.cat([torch.tensor(lengths, dtype=torch.int32), text])
 
 
+def unpacked_spellings(packed: Tensor, vocab_size: int) -> list[bytes]:
+    """Return the bytes of each token, from what `packed_spellings` gave."""
+    text = bytes(packed[vocab_size:].clone().view(torch.uint8).tolist())
+    ends = accumulate(packed[:vocab_size].tolist(), initial=0)
+    return [text[start:end] for start, end in pairwise(ends)]
+
+
 class Spellings:
     """Turns token ids into text. A special token, which has no text, reads as the end of a line."""
 
     def __init__(self, packed: Tensor, vocab_size: int) -> None:
-        text = bytes(packed[vocab_size:].clone().view(torch.uint8).tolist())
-        ends = accumulate(packed[:vocab_size].tolist(), initial=0)
-        self._tokens = [text[start:end] or b"\n" for start, end in pairwise(ends)]
+        self._tokens = [token or b"\n" for token in unpacked_spellings(packed, vocab_size)]
 
     def text(self, ids: Sequence[int]) -> str:
         spelled = b"".join([self._tokens[token] for token in ids]).decode(errors="replace")
