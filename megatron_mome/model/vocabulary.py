@@ -40,5 +40,4 @@ def follow_vocabulary(model: Transformer, config: ModelConfig) -> None:
         resized = F.pad(kept, (0, 0, 0, config.padded_vocab - len(kept)))
         read.entry_embedding = nn.Parameter(resized, read.entry_embedding.requires_grad)
     if model.bank is not None:
-        model.bank.vocab_size = config.vocab_size
-        model.bank.forget_index()
+        model.bank.resize_vocabulary(config.vocab_size)
