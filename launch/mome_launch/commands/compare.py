@@ -8,7 +8,7 @@ from mome_launch.analysis.compare import compare as compare_runs
 from mome_launch.commands.options import Html, Overwrite, Plugins
 from mome_launch.reports.comparison import print_comparison, write_comparison_page
 from mome_launch.reports.output import JsonFlag, report
-from mome_launch.reports.page import check_free
+from mome_launch.reports.page import announce_page, check_free
 
 
 def compare(
@@ -27,3 +27,4 @@ def compare(
     if html:
         write_comparison_page(html, result)
     report(result, as_json, print_comparison)
+    announce_page(html)

@@ -9,7 +9,7 @@ from megatron_mome.settings.fields import SettingsError
 from mome_launch.analysis.routes import EditName, edit_routes, text_usage, word_routes, word_senses
 from mome_launch.commands.options import Device, Dtype, Html, Model, Overwrite, Plugins, TextField
 from mome_launch.reports.output import JsonFlag, report
-from mome_launch.reports.page import check_free
+from mome_launch.reports.page import announce_page, check_free
 
 routes = typer.Typer(
     help="See how a memory routes, and test it by intervention.", no_args_is_help=True, rich_markup_mode=None
@@ -48,6 +48,7 @@ def show(
     from mome_launch.reports.route_sheets import print_routes
 
     report(result, as_json, print_routes)
+    announce_page(html)
 
 
 @routes.command()
@@ -114,6 +115,7 @@ def wic(
     from mome_launch.reports.route_sheets import print_senses
 
     report(result, as_json, print_senses)
+    announce_page(html)
 
 
 @routes.command()

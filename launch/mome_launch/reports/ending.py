@@ -42,6 +42,7 @@ def next_commands(run: str, settings: Settings) -> list[str]:
     if settings.data.path.startswith("builtin:"):
         commands += [
             "mome train demo --memory.kind none --run.dir runs/demo-dense",
+            f"mome compare runs/demo-dense {model}",
             "mome prepare YOUR_TEXT --out data/mine --vocab-size 4096 --seq-len 128",
             "mome launch small --nproc 2 --data.path data/mine",
         ]

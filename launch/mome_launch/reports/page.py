@@ -2,6 +2,7 @@
 
 import base64
 import io
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -41,6 +42,12 @@ def check_free(path: Path | None, overwrite: bool) -> None:
         raise SettingsError(f"--html {path} exists; name a file.")
     if path.expanduser().exists() and not overwrite:
         raise SettingsError(f"--html {path} exists; name another file, or add --overwrite.")
+
+
+def announce_page(path: Path | None) -> None:
+    """Say where the page is, if one was asked for. Standard output is left to the result, which may be JSON."""
+    if path is not None:
+        print(f"Wrote {visible(path)}. Open it in a browser.", file=sys.stderr)
 
 
 def is_our_page(path: Path) -> bool:
