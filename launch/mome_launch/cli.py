@@ -23,6 +23,7 @@ from mome_launch.commands.bench_model import (
     bench_inference,
     bench_memory,
     bench_score,
+    bench_tables,
     bench_train,
     bench_update,
 )
@@ -120,6 +121,7 @@ def _app() -> typer.Typer:
     bench.command("memory", **_WITH_SETTINGS)(bench_memory)
     bench.command("update")(bench_update)
     bench.command("inference")(bench_inference)
+    bench.command("tables")(bench_tables)
     bench.command("bank")(bench_bank)
     bench.command("data")(bench_data)
     app.add_typer(bench, name="bench")
