@@ -22,7 +22,7 @@ _SIZES = {
     f"model.{name}": name
     for name in (
         *("layers", "width", "head_dim", "heads", "kv_heads", "hidden", "tied"),
-        *("norm_eps", "windows", "max_positions", "rope_base", "copy_window"),
+        *("norm_eps", "windows", "max_positions", "rope_base", "copy_window", "indexed_vocab"),
     )
 }
 _BANK = {"bank.mode": "bank"} | {f"bank.{name}": f"bank_{name}" for name in ("entries", "length", "search", "probes")}
@@ -112,9 +112,10 @@ def describe(config: ModelConfig) -> str:
 
 
 def _check_table_rows(config: ModelConfig) -> None:
-    indexer = config.indexer
-    rows = indexer.table_rows(config)
-    if config.memory and rows > _MOST_TABLE_ROWS:
+    if config.memory is None:
+        return
+    indexer, rows = config.indexer, config.table_shape[0]
+    if rows > _MOST_TABLE_ROWS:
         stated = {part_key(type(indexer), name): value for name, value in indexer.settings().items()}
         stated = stated or {"model.vocab_size": config.vocab_size}
         sizes = ", ".join(f"{key}={value}" for key, value in stated.items() if type(value) is int)

@@ -45,6 +45,7 @@ class ModelSettings:
     hidden: int = setting(0, "Channels inside the dense feed-forward; 0 is the backbone's rule")
     tied: bool = setting(False, "Use one matrix as both the token embedding and the output head")
     vocab_size: int = setting(0, "Tokens that the model can predict; 0 follows the data")
+    indexed_vocab: int = setting(0, "For a model whose vocabulary was resized: the size that its tables were made for")
     norm_eps: float = setting(0.0, "RMSNorm's epsilon; 0 is the backbone's")
     windows: str = setting(
         "L", "On nanochat, which layers attend to the whole context (L) or half of it (S), repeated, such as SSSL"
