@@ -244,7 +244,8 @@ class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
         """Keep the mask 2-D for a static cache, where `generate` would make it 4-D, and give it the cache's length."""
         if attention_mask is None:
             return None
-        return F.pad(attention_mask, (0, capacity_of(kwargs[_CACHE_NAME]) - attention_mask.shape[1]))
+        empty = capacity_of(kwargs[_CACHE_NAME]) - attention_mask.shape[1]
+        return F.pad(attention_mask, (0, max(0, empty)))
 
 
 def _initialise_unless_loaded(tensor: Tensor, start: Any) -> None:

@@ -30,13 +30,14 @@ class CacheInUse:
                 "beside keys and values, its cache may hold token ids, which must stay exact."
             )
         self._cache, self._blocks, self._next_layer = cache, blocks, blocks
+        self._cached = cache.get_seq_length()
         # Of a static cache: its length, and the places [seq] to which the new tokens go.
         self._capacity = 0
         self._places: Tensor | None = None
         if isinstance(cache, StaticCache):
             self._capacity = capacity_of(cache)
             new = torch.arange(tokens.shape[1], device=tokens.device)
-            self._places = new + cache.get_seq_length() if cache_position is None else cache_position
+            self._places = new + self._cached if cache_position is None else cache_position
         self._reach(blocks - 1)
         # A config with sliding windows gets layers that forget. Our windows are masks over all keys.
         for index, layer in enumerate(cache.layers):
@@ -46,7 +47,7 @@ class CacheInUse:
     def boundaries(self, tokens: Tensor, attention_mask: Tensor | None) -> Boundaries:
         """Describe the new tokens [batch, seq] among all that the cache will hold."""
         if self._places is None:
-            return read_boundaries(tokens, attention_mask, cached=self._cache.get_seq_length())
+            return read_boundaries(tokens, attention_mask, cached=self._cached)
         return read_static_boundaries(tokens, self._places, self._capacity, attention_mask)
 
     def update(self, keys: Tensor, values: Tensor, layer: int, /) -> tuple[Tensor, Tensor]:
@@ -56,6 +57,11 @@ class CacheInUse:
             self._next_layer += 1
             self._reach(layer)
         if self._places is None:
+            if self._cache.get_seq_length(layer) != self._cached:
+                raise ValueError(
+                    "This cache lacks what the model keeps of earlier tokens, such as their ids. "
+                    "Only the model itself can fill it, so prefix tuning cannot work; use LoRA."
+                )
             return self._cache.update(keys, values, layer)
         where = {"cache_position": self._places}
         if keys.shape == values.shape:

@@ -30,6 +30,8 @@ def read_static_boundaries(tokens: Tensor, places: Tensor, capacity: int, attent
     batch, length = tokens.shape
     real = torch.arange(capacity, device=tokens.device)[None] <= places[-1]
     if attention_mask is not None:
+        if attention_mask.shape[-1] > capacity:
+            raise ValueError(f"This static cache holds only {capacity} tokens. Use the default, dynamic one.")
         _check_mask(attention_mask, batch, least=length, most=capacity)
         real = real & _real(attention_mask, capacity)
     return Boundaries(length, capacity, tokens.device, positions=_positions(real), query_keys=places, is_ring=False)

@@ -231,7 +231,7 @@ class Transformer(Layer):
             tokens = keep(cache, tokens[..., None], layer_of_tokens(config))[..., 0]
         wanted = rows_by_layers(tokens, config, config.memory_layers, boundaries, self.constants)
         dtype = self.input_matrix.dtype
-        lookups = {}
+        lookups: dict[int, Lookup] = {}
         for name, readers in config.table_layers.items():
             for layers, rows in wanted.items():
                 if served := [layer for layer in layers if layer in readers]:
