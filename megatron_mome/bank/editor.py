@@ -11,6 +11,7 @@ from torch import nn
 from megatron_mome.bank.comparison import Replacement
 from megatron_mome.bank.entries import ALIAS, Entry, Fact, encode_fact, encode_field, tidy
 from megatron_mome.model.bank import Bank, is_fact, is_span
+from megatron_mome.model.bank_spelling import name_key
 from mome_data.errors import DataError
 from mome_data.tokenizer import Tokenizer
 
@@ -144,6 +145,11 @@ class BankEditor:
         if found := [fact for fact in facts if value is None or fact.value == tidy(value)]:
             return found
         asked = " | ".join([subject, relation, *([value] if value else [])])
+        # A question ignores case and accents. A write does not, since two subjects may differ only in them.
+        wanted = name_key(f"{subject} | {relation}")
+        keys = [] if facts else dict.fromkeys(f"{fact.subject} | {fact.relation}" for fact in self.facts())
+        if alike := next((key for key in keys if name_key(key) == wanted), None):
+            raise DataError(f"The bank has no fact {asked}. Did you mean {alike}?")
         raise DataError(f"The bank has no fact {asked}. `mome bank search` finds facts, and `add` writes a new one.")
 
     def _remove(self, facts: Sequence[Fact]) -> list[Change]:

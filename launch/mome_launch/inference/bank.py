@@ -49,7 +49,10 @@ def list_entries(model: str | Path, subject: str | None = None, *, text: bool = 
     """List the facts of a model or a built bank, or with `text` its spans of training text. A `limit` of 0 is all."""
     entries = _entries(model, facts=not text, spans=text)
     if subject is not None:
-        entries = (entry for entry in entries if entry["subject"] == tidy(subject))
+        from megatron_mome.model.bank_spelling import name_key
+
+        wanted = name_key(subject)
+        entries = (entry for entry in entries if name_key(entry["subject"]) == wanted)
     return _first(list(entries), limit)
 
 
