@@ -53,6 +53,9 @@ inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_
 _ON_THE_BANK = """
 It reads a bank of facts, which knows a name by the tokens that it has after a space. So begin a prompt with a space.
 """
+_ON_EXACT_MATCH = """
+It answers from a bank of facts. Ask with `SUBJECT | RELATION =`, or as in `What is the RELATION of SUBJECT?`.
+"""
 
 
 def card_metadata(conventions: dict[str, Any], licence: str | None, base_model: str | None) -> dict[str, Any]:
@@ -81,8 +84,11 @@ def model_card(
     origin = ""
     if base_model := metadata.get(BASE_MODEL):
         origin = f" It is derived from [{base_model}](https://huggingface.co/{base_model}), whose licence also applies."
-    if config.bank:
-        inputs = _TEXT_INPUTS.format(prompt=" SUBJECT | RELATION =")
+    remarks = ""
+    if config.bank_exact_match:
+        inputs, remarks = _TEXT_INPUTS.format(prompt="SUBJECT | RELATION ="), _ON_EXACT_MATCH
+    elif config.bank:
+        inputs, remarks = _TEXT_INPUTS.format(prompt=" SUBJECT | RELATION ="), _ON_THE_BANK
     elif isinstance(conventions["tokenizer"].get("chat_template"), str):
         inputs = _CHAT_INPUTS
     else:
@@ -96,7 +102,7 @@ def model_card(
         types=types["dtype"] + tables,
         origin=origin,
         inputs=inputs,
-        remarks=_ON_THE_BANK if config.bank else "",
+        remarks=remarks,
         trust="" if is_stock(config) else ", trust_remote_code=True",
         trust_argument="" if is_stock(config) else ",trust_remote_code=True",
     )
