@@ -40,7 +40,7 @@ class TablePlacing(_Base):
             loaded = super().from_pretrained(*args, **kwargs)
         finally:
             _table_files.reset(earlier)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model: Any = loaded[0] if isinstance(loaded, tuple) else loaded
         _attach_tables(model, files, table_place)
         model.base_model.transformer.register_forward_pre_hook(_refuse_wrapped_tables)
         return loaded

@@ -45,7 +45,9 @@ class Table(nn.Module):
 
     @torch.no_grad()
     def resize(self, rows: int) -> None:
-        """Drop the last rows, or add rows of zeros. A table that was mapped from disk comes into host memory."""
+        """Drop the last rows, or add rows of zeros. A table on disk comes into host memory if its size changes."""
+        if rows == len(self.weight):
+            return
         resized = self.weight.new_zeros(rows, *self.weight.shape[1:])
         kept = min(rows, len(self.weight))
         resized[:kept] = self.weight[:kept]

@@ -90,7 +90,7 @@ def require_room_to_load(
         raise SettingsError(f"{name} ({describe(config)}) cannot fit: {shortage}. Use {', or '.join(ways_out)}.")
 
 
-def _loaded_bytes(config: ModelConfig, dtype: torch.dtype, table_dtype: str | None) -> Bytes:
+def _loaded_bytes(config: ModelConfig, dtype: torch.dtype, table_dtype: str | None) -> dict[str, int]:
     model = unallocated(config, tables=False)
     model.add_tables(table_dtype)
 
