@@ -1,4 +1,9 @@
-"""The commands and programs of the README, the tutorial and the page on extending, read from the pages themselves."""
+"""The commands and programs of the README, the tutorial and the page on extending, read from the pages themselves.
+
+A fenced block's language says what is done with it. `bash` and `python` are run, and `toml` is saved under the name in
+its first line. `text` is what the block before it prints, with `...` for lines that are left out. `text sample` is what
+a model wrote. `console` has commands after `$ `, each with what it prints.
+"""
 
 import gzip
 import json
@@ -50,7 +55,7 @@ class Reader:
             elif language == "toml":
                 Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
             elif language == "text sample":  # What a model writes depends on its training, but for the prompt.
-                assert printed.split()[0].startswith(code.split()[0])
+                assert code.split()[0] in printed
             else:
                 assert language == "text", f"This test cannot follow a block of {language!r}."
                 assert_printed(code, printed)
@@ -61,7 +66,10 @@ class Reader:
             case ["mome", *words]:
                 return self.run_mome(words)
             case ["make", *targets]:
-                return subprocess.check_output(["make", "--dry-run", *targets], cwd=ROOT, text=True)
+                # Of what make would do, only training is done: the rest installs the package or runs these tests.
+                planned = subprocess.check_output(["make", "--dry-run", *targets], cwd=ROOT, text=True)
+                trainings = re.findall(r"-m mome_launch (train .*)", planned)
+                return "".join(self.run_mome(shlex.split(command)) for command in trainings)
             case ["curl", "-o", file, _]:
                 Path(file).write_text(TEXT, encoding="utf-8")
             case [] | ["source", ".venv/bin/activate"] | ["pip", "install", *_]:
