@@ -70,7 +70,10 @@ EXAMPLE_PLUGIN = {
 _END_TOKEN = 100
 _BANK = {"bank_entries": 144, "bank_length": 12, "bank_at": (0,)}
 # The reference model has no bank.
-BANKS = {"content_bank": _BANK | {"bank": "content"}, "slot_bank": _BANK | LLAMA | {"bank": "slot", "memory": None}}
+BANKS = {
+    "content_bank": _BANK | {"bank": "content", "bank_copy_spans": True},
+    "slot_bank": _BANK | LLAMA | {"bank": "slot", "memory": None},
+}
 
 
 def random_entries(count, length, generator, only_facts=False):

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from megatron_mome.bank.entries import Entry
 from megatron_mome.bank.fact_set import FactSet
-from megatron_mome.bank.keeper import ENTRIES, SOURCES, STORED_GROUP, BankKeeper, Observer, packed_sources
+from megatron_mome.bank.keeper import ENTRIES, SOURCES, STORED_GROUP, BankKeeper, packed_sources
 from megatron_mome.bank.lessons import GuidedSamples, Lessons
 from megatron_mome.bank.marks import MARKS, Marks
+from megatron_mome.bank.moving_average import Observer
+from megatron_mome.bank.spans import Sequences, consecutive_spans
 from megatron_mome.model.bank import Bank
 from megatron_mome.model.bank_choice import Guide, Rules
 from megatron_mome.model.bank_read import BankUse
@@ -102,9 +104,20 @@ class BankHook(QuestionsHook):
         return {"use": BankUse(self.keeper.bank, guide, rules)}
 
     def after_step(self, trainer: Trainer, batch: Batch) -> None:
-        """Hold a round if one is due. It looks at the step's batch again, with no noise and the new weights."""
-        if not batch.annotations or not self.keeper.is_due(trainer.steps_done):
+        """Hold a round if one is due: write spans of the step's text into the bank."""
+        keeper = self.keeper
+        if not batch.annotations or not keeper.is_due(trainer.steps_done):
             return
+
+        def by_sequence(tensor: Tensor) -> Tensor:
+            return tensor.reshape(-1, trainer.config.context).cpu()
+
+        sequences = Sequences(*map(by_sequence, (batch.inputs, batch.targets, batch.annotations["origin"])))
+        if keeper.averages is None:
+            keeper.write_spans(consecutive_spans(sequences, keeper.bank, keeper.settings, keeper.world))
+            return
+
+        # The moving averages look at the batch again, with no noise and the new weights.
         observer = Observer()
         last_reads = [read for stage in trainer.engine.stages for read in stage.reads() if read.last]
         for read in last_reads:
@@ -112,17 +125,8 @@ class BankHook(QuestionsHook):
         losses = trainer.evaluate(batch)
         for read in last_reads:
             read.observer = None
-
-        def by_sequence(tensor: Tensor) -> Tensor:
-            return tensor.reshape(-1, trainer.config.context).cpu()
-
-        self.keeper.round(
-            losses=None if losses is None else by_sequence(losses),
-            inputs=by_sequence(batch.inputs),
-            targets=by_sequence(batch.targets),
-            origins=by_sequence(batch.annotations["origin"]),
-            seen=observer,
-        )
+        losses = None if losses is None else by_sequence(losses)
+        keeper.write_spans(keeper.averages.choose_spans(sequences, losses, observer))
 
     def state(self) -> dict[str, dict[str, Shard]]:
         return {STORED_GROUP: self.keeper.state() | {MARKS: Shard.whole(self._marks, self.keeper.decides)}}

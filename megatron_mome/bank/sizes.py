@@ -3,7 +3,7 @@
 from megatron_mome.bank.entries import row_width
 from megatron_mome.model.config import ModelConfig
 
-_ID_BYTES = 4
+_ID_BYTES, _FILING_BYTES = 4, 8
 # For each entry: the index's keys, hashes, lengths, sorted list and filter, and the entry's origin in the data.
 _INDEX_BYTES = 128 + 24 + 3 + 8 + 32 + 8
 
@@ -15,4 +15,6 @@ def entries_bytes(config: ModelConfig) -> int:
 
 def bank_bytes(config: ModelConfig) -> int:
     """Return the bytes of the entries, with all that training keeps to search them."""
-    return entries_bytes(config) + config.bank_entries * _INDEX_BYTES
+    # The index of spans has a number for nearly each token, and a write makes a second copy of it.
+    span_index = 2 * config.bank_length * _FILING_BYTES if config.bank_copy_spans else 0
+    return entries_bytes(config) + config.bank_entries * (_INDEX_BYTES + span_index)

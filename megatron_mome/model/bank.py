@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .bank_codes import KEY_WIDTH, best_pairs, running_hashes, scrambled, span_hashes, token_codes
 from .bank_names import Names
+from .bank_spans import SpanIndex
 from .bank_spelling import Spellings, packed_spellings, spellings_size, unpacked_spellings
 from .config import ModelConfig
 
@@ -31,14 +32,14 @@ class Described(NamedTuple):
     lengths: Tensor  # [n, 3]
 
     @property
-    def cues(self) -> Tensor:
-        return cues_of(self.hashes)
+    def names(self) -> Tensor:
+        return hash_of_names(self.hashes)
 
     def take(self, places: Tensor) -> "Described":
         return Described(*(part.index_select(0, places) for part in self))
 
 
-def cues_of(hashes: Tensor) -> Tensor:
+def hash_of_names(hashes: Tensor) -> Tensor:
     """The hashes of subject and relation together."""
     return scrambled(hashes[:, 0]) + hashes[:, 1]
 
@@ -77,6 +78,8 @@ class Bank(nn.Module):
         self.origins: Tensor | None = None
         self._index: Index | None = None
         self._names: Names | None = None
+        self._span_index: SpanIndex | None = None
+        self._copies_spans = config.bank_copy_spans
         self.register_load_state_dict_post_hook(Bank.forget_index)
 
     @property
@@ -89,8 +92,20 @@ class Bank(nn.Module):
         """Built on first use, from the entries alone."""
         if self._index is None or self._index.codes.device != self.entries.device:
             with torch.inference_mode(False), torch.autocast(self.entries.device.type, enabled=False):
-                self._index = Index(self.entries[:-1], self.vocab_size, facts_in_cells=self.search == "cells")
+                self._index = Index(
+                    self.entries[:-1],
+                    self.vocab_size,
+                    facts_in_cells=self.search == "cells",
+                    spans_in_cells=not self._copies_spans,
+                )
         return self._index
+
+    @property
+    def span_index(self) -> SpanIndex:
+        """The spans' tokens by those before them. It is built on first use, and again once the entries have moved."""
+        if self._span_index is None or self._span_index.entries is not self.entries:
+            self._span_index = SpanIndex(self.entries, self.length)
+        return self._span_index
 
     @property
     def names(self) -> Names:
@@ -128,7 +143,7 @@ class Bank(nn.Module):
         return int((is_fact(self.entries) | is_span(self.entries)).sum())
 
     def forget_index(self, *_: object) -> None:
-        self._index = self._names = None
+        self._index = self._names = self._span_index = None
 
     def room_for_facts(self, count: int) -> Tensor:
         """Up to `count` ids: empty entries and then, in a full bank, spans of text."""
@@ -146,7 +161,11 @@ class Bank(nn.Module):
             self.forget_index()
         if self._names is not None:
             self.names.unfile(ids)
+        if self._span_index is not None:
+            self.span_index.unfile(ids)
         self.entries[ids] = entries
+        if self._span_index is not None:
+            self.span_index.file(ids)
         if self._names is not None:
             self.names.file(ids)
         if self._index is not None:
@@ -154,9 +173,10 @@ class Bank(nn.Module):
 
 
 class Index:
-    """Facts are filed under their subject's exact tokens, and spans of text in the product-key cell of their key."""
+    """Facts are filed under their subject's exact tokens. Facts and spans may be filed in the cells of their keys."""
 
-    def __init__(self, entries: Tensor, vocab_size: int, facts_in_cells: bool) -> None:
+    def __init__(self, entries: Tensor, vocab_size: int, facts_in_cells: bool, spans_in_cells: bool) -> None:
+        self.spans_in_cells = spans_in_cells
         self.codes, self._facts_in_cells = token_codes(vocab_size, entries.device), facts_in_cells
         shape = 2, math.isqrt(len(entries) - 1) + 1, KEY_WIDTH // 2
         directions = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
@@ -167,7 +187,7 @@ class Index:
         )
         # Set wherever a subject's hash points, and never cleared. It spares most spans the search in `filed`.
         self._maybe_named = torch.zeros(16 << len(entries).bit_length(), dtype=torch.bool, device=entries.device)
-        self.longest_subject = 1  # of all that were ever stored, in tokens
+        self.longest_subject = 1  # of all facts that were ever stored, in tokens
         filings = [entries.new_empty(0, dtype=torch.int64)]
         for ids in entries[:, -FIELDS].nonzero().flatten().split(_DESCRIBED_AT_ONCE):
             self._store(ids, entries[ids])
@@ -232,13 +252,13 @@ class Index:
     def _store(self, ids: Tensor, entries: Tensor) -> None:
         for whole, part in zip(self.described, self.describe(entries), strict=True):
             whole[ids] = part
-        self.longest_subject = int(F.pad(entries[:, -FIELDS], (0, 1), value=self.longest_subject).max())
+        self.longest_subject = int(F.pad(entries[is_fact(entries), -FIELDS], (0, 1), value=self.longest_subject).max())
         self._maybe_named[self.described.hashes[ids, 0] & len(self._maybe_named) - 1] = True
 
     def _filings(self, ids: Tensor) -> Tensor:
         keys, hashes, lengths = self.described.take(ids)
         facts = lengths[:, 1] > 0
-        in_cells = (lengths[:, 0] > 0) & (~facts | self._facts_in_cells)
+        in_cells = (lengths[:, 0] > 0) & torch.where(facts, self._facts_in_cells, self.spans_in_cells)
         addresses = torch.cat([_name_addresses(hashes[facts, 0]), self.cells(keys[in_cells])])
         return addresses << _ID_BITS | torch.cat([ids[facts], ids[in_cells]])
 

@@ -1,6 +1,5 @@
-"""How a position picks one entry of the bank: by its content, or by a learned key for its slot, as the paper does."""
+"""How a position picks one entry of the bank by its content. `bank_slots.py` has the paper's way."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,16 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .bank import FIELDS, Bank, Described
-from .bank_codes import KEY_WIDTH, best_pairs, gumbel_noise
+from .bank_codes import KEY_WIDTH, gumbel_noise
 from .bank_search import CANDIDATES, Query, candidates, ranks
-from .bank_weights import BankLayer, bank_embedding, projection
+from .bank_weights import BankLayer, projection
 from .bank_window import Window, clarity_of
 from .config import ModelConfig
 from .ops import Ops
 from .weights import Constant, Weight
 
 GATE_WIDTH = 32
-# What a guide does with its entry. Offered or hidden, it stands in for every entry of its cue.
+# What a guide does with its entry. Offered or hidden, it stands in for every entry of its subject and relation.
 OFFER, HIDE, FORCE = 1, 2, 3
 # Ids of what is read, where that is no entry of the bank.
 NULL, GUIDED = -1, -2
@@ -70,35 +69,6 @@ def draw(scores: Tensor, guide: Guide | None, rules: Rules) -> tuple[Tensor, Ten
     return logits.argmax(1), (logits / rules.temperature).softmax(1)
 
 
-class SlotChoice(BankLayer):
-    def __init__(self, config: ModelConfig, ops: Ops) -> None:
-        super().__init__(config, ops)
-        half_keys = bank_embedding(2 * math.isqrt(config.bank_entries), KEY_WIDTH // 2)
-        self.declare({"slot_query": projection(KEY_WIDTH, config.width), "half_keys": half_keys})
-
-    def forward(self, state: Tensor, embedding: Tensor, bank: Bank, guide: Guide | None, rules: Rules) -> Choice:
-        query, half_keys = self.slot_query(state).float(), self.half_keys.float()
-        side = len(half_keys) // 2
-        ids = best_pairs(query.detach(), half_keys.detach().unflatten(0, (2, side)), CANDIDATES).sort(1).values
-        keys = F.embedding(torch.stack([ids // side, side + ids % side], -1), half_keys).flatten(2)
-        query = F.normalize(query, dim=1)
-        best, shares = draw((F.normalize(keys, dim=2) @ query[..., None])[..., 0], guide, rules)
-        chosen = ids.gather(1, best[:, None])[:, 0]
-        soft, losses = shares.new_zeros(()), shares.new_zeros(len(shares))
-        if torch.is_grad_enabled():
-            means = pooled(bank.entries[ids.flatten()], embedding).unflatten(0, ids.shape)
-            soft = ((shares - shares.detach())[:, None] @ means)[:, 0]
-            units, count = F.normalize(means, dim=2), ids.shape[1]
-            similarity = (shares * (units @ query[..., None])[..., 0]).sum(1)
-            likeness = (units.sum(1).square().sum(1) - units.square().sum((1, 2))) / (count * (count - 1))
-            losses = rules.diversity * likeness - rules.similarity * similarity
-        entries = bank.entries[chosen]
-        if guide is not None:
-            forced = guide.action == FORCE
-            chosen, entries = chosen.masked_fill(forced, GUIDED), torch.where(forced[:, None], guide.entry, entries)
-        return Choice(chosen, entries, query, soft, losses)
-
-
 class ContentChoice(BankLayer):
     """A key is the sum of its tokens' fixed codes, and a query a gated sum of the context's.
 
@@ -121,7 +91,7 @@ class ContentChoice(BankLayer):
         """What later positions need to know of each one, to gate its token."""
         return self.gate_key(state).float()
 
-    def choose(
+    def forward(
         self,
         state: Tensor,
         marks: Tensor,
@@ -131,7 +101,10 @@ class ContentChoice(BankLayer):
         guide: Guide | None,
         rules: Rules,
     ) -> Choice:
-        query = self._query(state, marks, window, bank, training=rules.loss_scale > 0)
+        # With no fact to find, no position makes a query. The weights still get their gradients, of zero.
+        asking = slice(None) if _has_candidates(bank, guide) else slice(0)
+        window = Window(*(field[asking] for field in window))
+        query = self._query(state[asking], marks, window, bank, training=rules.loss_scale > 0)
         with torch.no_grad():
             rows, ids = candidates(query, bank, self.probes, *_barred(guide, bank))
         # Column 0 is the null entry, 1 the guide's, and the candidates follow, best first.
@@ -193,10 +166,16 @@ class ContentChoice(BankLayer):
         return losses + (guide.action > 0) * choosing
 
 
+def _has_candidates(bank: Bank, guide: Guide | None) -> bool:
+    if bank.index.spans_in_cells or len(bank.index.filed):
+        return True
+    return guide is not None and bool(guide.action.any())
+
+
 def _barred(guide: Guide | None, bank: Bank) -> tuple[Tensor | None, Tensor | None]:
-    """For each position: the cue whose entries the guide stands in for, and its place in the data."""
+    """Return for each position the hash of the names that the guide stands in for, and its place in the data."""
     if guide is None:
         return None, None
-    cues = torch.zeros_like(guide.action, dtype=torch.int64)
-    cues[guide.action > 0] = bank.index.describe(guide.entry[guide.action > 0]).cues
-    return cues, guide.origin
+    names = torch.zeros_like(guide.action, dtype=torch.int64)
+    names[guide.action > 0] = bank.index.describe(guide.entry[guide.action > 0]).names
+    return names, guide.origin

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .bank import FIELDS, Bank, fields_of
-from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, SlotChoice, pooled
+from .bank_choice import GUIDED, NULL, Choice, ContentChoice, Guide, Rules, pooled
 from .bank_citation import cite
 from .bank_codes import KEY_WIDTH, span_starts
-from .bank_search import cut_nearby
+from .bank_slots import SlotChoice
+from .bank_span_copy import SpanCopy
 from .bank_weights import BankLayer, bank_embedding, projection
 from .bank_window import Window, window_of
 from .boundaries import Boundaries
@@ -44,6 +45,7 @@ class BankRead(BankLayer):
         self.observer: Callable[[Tensor, Choice, Tensor], None] | None = None
         self.by_slot = SlotChoice(config, ops) if self.mode == "slot" else None
         self.by_content = ContentChoice(config, ops) if self.mode == "content" else None
+        self.span_copy = SpanCopy(config, ops) if self.last and config.bank_copy_spans else None
         joined = config.width + KEY_WIDTH
         self.declare(
             {
@@ -76,20 +78,23 @@ class BankRead(BankLayer):
         normed, embedding = norm(x), self.entry_embedding.float()
         state = normed.flatten(0, 1).index_select(0, at)
         if self.by_slot is not None:
-            choice = self._without_own_text(self.by_slot(state, embedding, bank, guide, rules), bank, guide)
+            choice = self.by_slot(state, embedding, bank, guide, rules)
             read = pooled(choice.entries, embedding)
         else:
             marks, window = self._look_back(normed, tokens, at, boundaries, cache, bank)
             if self.by_content is None:
                 choice = _start_of_prompt(window, self.length)
             else:
-                choice = self.by_content.choose(state, marks, window, embedding, bank, guide, rules)
+                choice = self.by_content(state, marks, window, embedding, bank, guide, rules)
             read, attention = self._attend(state, choice, window, embedding, bank)
-        citations = None
+        spans = citations = None
+        if self.span_copy is not None:
+            spans = self.span_copy(state, window.tokens, choice.ids == NULL, bank, guide, rules)
         if self.last and bank.spellings is not None and not rules.loss_scale:  # training is for the learned reader
             citations = cite(self.config, bank, tokens, boundaries, cache, at=at, choice=choice, guide=guide)
         if self.observer is not None:
-            ids = choice.ids if citations is None else choice.ids.index_put((citations.reads,), citations.ids)
+            ids = choice.ids if spans is None else torch.where(choice.ids == NULL, spans.spans_read(), choice.ids)
+            ids = ids if citations is None else ids.index_put((citations.reads,), citations.ids)
             self.observer(at, choice._replace(ids=ids), embedding)
         read = norm(read + choice.soft, eps=1e-2).to(x.dtype)  # an empty entry must not blow up its gradient
         joined = torch.cat([state, read], 1)
@@ -105,6 +110,8 @@ class BankRead(BankLayer):
             return x, None
         odds = (self.copy_gate(fused).float() + self.copy_bias).masked_fill(is_idle, _NEVER)
         offered = Copies(odds, attention.float(), choice.entries[:, :-FIELDS].long())
+        if spans is not None:
+            offered = offered.joined_with(spans.copies)
         if citations is not None:
             offered = citations.put_in(offered)
         everywhere = (part.new_zeros(tokens.numel(), part.shape[1]).index_copy(0, at, part) for part in offered)
@@ -148,12 +155,6 @@ class BankRead(BankLayer):
         logits = (tokens * self.pointer(state).float()[:, None]).sum(2) * KEY_WIDTH**-0.5
         attention = logits.masked_fill(places > starts[:, -1:], -torch.inf).softmax(1)
         return (attention[..., None] * tokens).sum(1), F.pad(attention, (0, self.length - used))
-
-    @staticmethod
-    def _without_own_text(choice: Choice, bank: Bank, guide: Guide | None) -> Choice:
-        if guide is None or bank.origins is None:
-            return choice
-        return choice._replace(entries=choice.entries * ~cut_nearby(bank.origins[choice.ids], guide.origin)[:, None])
 
 
 def _names_value(window: Window, choice: Choice, bank: Bank) -> Tensor:

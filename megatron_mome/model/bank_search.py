@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .bank import Bank, Described, cues_of
+from .bank import Bank, Described, Index, hash_of_names
 from .bank_codes import span_starts, span_sums
 from .bank_window import Window
 
@@ -47,15 +47,15 @@ class Query(NamedTuple):
 
 
 def candidates(
-    query: Query, bank: Bank, probes: int, barred_cues: Tensor | None, places: Tensor | None
+    query: Query, bank: Bank, probes: int, barred_names: Tensor | None, places: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Up to CANDIDATES pairs of position and id for each position: best first, and the lowest id among equals."""
     described, found = bank.index.described, [bank.index.filed.new_empty(2, 0)]
     for start in range(0, len(query.halves), _POSITIONS_AT_ONCE):
         some = query.part(slice(start, start + _POSITIONS_AT_ONCE))
         pairs = _pairs(some, bank, probes)
-        if barred_cues is not None:
-            pairs = pairs[:, cues_of(described.hashes[pairs[1]]) != barred_cues[start + pairs[0]]]
+        if barred_names is not None:
+            pairs = pairs[:, hash_of_names(described.hashes[pairs[1]]) != barred_names[start + pairs[0]]]
         if places is not None and bank.origins is not None:
             pairs = pairs[:, ~cut_nearby(bank.origins[pairs[1]], places[start + pairs[0]])]
         scores = torch.cat([some.score(rows, described.take(ids)) for rows, ids in pairs.split(_PAIRS_AT_ONCE, 1)])
@@ -69,7 +69,7 @@ def candidates(
 def _pairs(query: Query, bank: Bank, probes: int) -> Tensor:
     """[2, pairs]: positions, and the entries that are worth scoring for them, in the order of their ids."""
     index = bank.index
-    found = [_scan(query, index.described) if bank.search == "exact" else index.near(query.halves[:, 0], probes)]
+    found = [_scan(query, index) if bank.search == "exact" else index.near(query.halves[:, 0], probes)]
     if bank.search != "cells":
         found.append(index.named(query.window.spans(index.longest_subject)))
     rows, ids = map(torch.cat, zip(*found, strict=True))
@@ -90,9 +90,11 @@ def ranks(ascending: Tensor) -> Tensor:
     return torch.arange(len(ascending), device=ascending.device) - torch.searchsorted(ascending, ascending)
 
 
-def _scan(query: Query, described: Described) -> tuple[Tensor, Tensor]:
+def _scan(query: Query, index: Index) -> tuple[Tensor, Tensor]:
     """Every entry that is as near as the 4 * CANDIDATES-th, by cosines alone: the index's reference."""
-    live = described.lengths[:, 0].nonzero().flatten()
+    described = index.described
+    subjects, relations, _ = described.lengths.unbind(1)
+    live = (subjects if index.spans_in_cells else relations).nonzero().flatten()
     keys = F.normalize(described.keys[live].float(), dim=2)
     keys[described.lengths[live, 1] == 0] *= 2
     weights = torch.stack([torch.ones_like(query.by_value), 1 - query.by_value], 1)

@@ -56,6 +56,7 @@ class ModelConfig:
     bank_at: tuple[int, ...] = ()  # blocks after which it is read, besides the last
     bank_search: str = "names"  # or cells, exact
     bank_probes: int = 16
+    bank_copy_spans: bool = False  # whether spans of text are found by the last tokens, and their next ones copied
     bank_exact_match: bool = False  # whether a listed wording cites its fact by rule. The next two need it
     bank_only_questions: bool = False  # whether it was trained on no text, and so has no answer but the bank's
     bank_sentences: bool = False  # whether a read of no entry leaves the backbone's prediction as it is

@@ -17,6 +17,12 @@ class Copies(NamedTuple):
         copied = torch.zeros_like(logits).scatter_add(-1, self.ids, self.attention * self.odds.sigmoid())
         return torch.logaddexp(logits.log_softmax(-1) + F.logsigmoid(-self.odds), copied.clamp(min=1e-37).log())
 
+    def joined_with(self, other: "Copies") -> "Copies":
+        """Return the copies of both, each of which keeps its weight against the head."""
+        share = (self.odds - other.odds).sigmoid()
+        attention = torch.cat([self.attention * share, other.attention * (1 - share)], -1)
+        return Copies(torch.logaddexp(self.odds, other.odds), attention, torch.cat([self.ids, other.ids], -1))
+
     def loss_terms(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return a and b for targets [tokens], whose loss under the mix is b - logaddexp(-(the head's loss), a)."""
         copied = (self.attention * (self.ids == targets[:, None])).sum(1)

@@ -49,6 +49,8 @@ def model_config(settings: Settings, vocab_size: int, seq_len: int) -> ModelConf
         shape |= {field: values[key] for key, field in _BANK.items()}
         before_the_last = set(settings.bank.layers) - {model.layers - 1}
         shape["bank_at"] = tuple(sorted(before_the_last))
+    if settings.bank.mode == "content":
+        shape["bank_copy_spans"] = settings.bank.copy_spans
     if settings.bank.mode == "content" and settings.bank.exact_match:
         shape["bank_exact_match"] = True
         shape["bank_only_questions"] = bool(settings.bank.path) and settings.bank.questions == 1
@@ -87,6 +89,8 @@ def shape_settings(config: ModelConfig) -> dict[str, Any]:
     if config.bank:
         values |= {key: getattr(config, field) for key, field in _BANK.items()}
         values["bank.layers"] = list(config.bank_layers)
+    if config.bank == "content":
+        values["bank.copy_spans"] = config.bank_copy_spans
     return values
 
 

@@ -24,7 +24,7 @@ class BankSettings:
     length: int = setting(16, "Token ids in an entry; with bank.path it follows from the facts", 12, LONGEST_ENTRY)
     layers: tuple[int, ...] = setting((), "Blocks after which the bank is read besides the last, such as [1, 3]")
     search: Literal["names", "cells", "exact"] = setting(
-        "names", "Facts are found by their subject's exact tokens, in product-key cells as text is, or by a full scan"
+        "names", "Facts are found by their subject's exact tokens, in product-key cells, or by a full scan"
     )
     exact_match: bool = setting(
         True, "In content mode, a listed wording cites its fact by rule, and the value is copied to its end"
@@ -32,13 +32,16 @@ class BankSettings:
     probes: int = setting(16, "Cells of the product-key index that a search of the bank looks in", least=1, most=1024)
     frozen: float = setting(0.2, "Share of the entries that is kept for facts, and that training never writes", most=1)
     take_what_fits: bool = setting(False, "Leave out facts that exceed the frozen share, instead of refusing them")
-    every: int = setting(50, "Steps between the rounds that write spans of text into the other entries; 0 writes none")
+    copy_spans: bool = setting(
+        True, "In content mode, a position may copy the token that followed its last few tokens in spans of text"
+    )
+    every: int = setting(50, "Steps between the rounds that write spans of text; 1 with copy_spans, and 0 writes none")
     proposals: int = setting(1024, "Spans of training text that a round considers writing into the bank", least=1)
     sharpness: float = setting(20.0, "Factor on the candidates' cosines before Gumbel noise; the paper has 1", 0.01)
     temperature: float = setting(
         1.0, "Temperature of the softmax that gives the choice of an entry its gradient", least=0.01
     )
-    similarity: float = setting(0.1, "Weight of the loss that pulls a query towards its candidates")
+    similarity: float = setting(0.1, "Weight of the loss that pulls a query towards its candidates; 0 in slot mode")
     diversity: float = setting(0.05, "Weight of the loss that keeps candidates apart, in slot mode")
     questions: float = setting(1.0, "Share of sequences that are questions on facts; 0.25 with data.path", most=1)
     tasks: tuple[Task, ...] = setting(("object",), f"What questions ask for, among {', '.join(TASKS)}")

@@ -132,6 +132,10 @@ def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
             implied |= parse_values(part.defaults)
     if values.get("bank.path") and any(values.get(key) for key in TEXTS):
         implied["bank.questions"] = _QUESTIONS_BESIDE_TEXT
+    if values.get("bank.mode") == "content" and values.get("bank.copy_spans", True):
+        implied["bank.every"] = 1
+    if values.get("bank.mode") == "slot":
+        implied["bank.similarity"] = 0.0  # it makes all queries collapse onto one entry
     if values.get("train.tokens") or values.get("train.flops"):
         implied["train.steps"] = 0
     return implied | dict(values)

@@ -85,9 +85,10 @@ def _of_the_facts(values: Mapping[str, Any]) -> dict[str, Any]:
 def _of_the_stored_bank(checkpoint: "Checkpoint") -> dict[str, Any]:
     """Return what a run that goes on keeps of its bank, whatever the facts and the defaults now are."""
     saved, config = checkpoint.settings(), checkpoint.provenance.config
-    kept = {key: saved[key] for key in ("bank.length", "bank.entries")}
+    kept = {key: saved[key] for key in ("bank.length", "bank.entries", "bank.similarity")}
     if config.bank == "content":
         kept["bank.exact_match"] = config.bank_exact_match
+        kept["bank.copy_spans"] = config.bank_copy_spans
     return kept
 
 

@@ -8,7 +8,7 @@ import torch
 from megatron_mome.bank.entries import null_row
 from megatron_mome.bank.evaluation.edits import crowd_with_namesakes
 from megatron_mome.bank.fact_set import FactSet
-from megatron_mome.bank.keeper import MOST_IN_A_CELL
+from megatron_mome.bank.moving_average import MOST_IN_A_CELL
 from megatron_mome.bank.spans import span_entries, span_tokens
 from megatron_mome.model.bank import Bank
 from megatron_mome.model.bank_search import ranks
@@ -32,13 +32,18 @@ def full_bank(model: Transformer, facts: FactSet, text: np.ndarray, size: int) -
     bank.write(torch.arange(len(rows)), rows)
     crowd_with_namesakes(bank, rows, frozen - len(rows))
 
-    # The rest holds as many spans of text as their cells admit.
+    # The rest holds spans of text.
     tokens = torch.from_numpy(text).unfold(0, span_tokens(facts.length), _SPAN_STRIDE)[: 2 * size]
     spans = span_entries(tokens.to(bank.entries), facts.tokenizer.bos_id)
-    index = bank.index
-    cells, order = torch.cat(
-        [index.cells(index.describe(some).keys) for some in spans.split(_DESCRIBED_AT_ONCE)]
-    ).sort()
-    admitted = order[ranks(cells) < MOST_IN_A_CELL].sort().values[: size - frozen - _LEFT_EMPTY]
-    bank.write(frozen + torch.arange(len(admitted)), spans[admitted])
+    if not model.config.bank_copy_spans:
+        spans = spans[_admitted_by_cells(bank, spans)]
+    spans = spans[: size - frozen - _LEFT_EMPTY]
+    bank.write(frozen + torch.arange(len(spans)), spans)
     return bank
+
+
+def _admitted_by_cells(bank: Bank, spans: torch.Tensor) -> torch.Tensor:
+    index = bank.index
+    keys = (index.describe(some).keys for some in spans.split(_DESCRIBED_AT_ONCE))
+    cells, order = torch.cat(list(map(index.cells, keys))).sort()
+    return order[ranks(cells) < MOST_IN_A_CELL].sort().values

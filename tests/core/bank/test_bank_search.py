@@ -44,7 +44,7 @@ def test_writes_leave_the_index_that_a_rebuild_gives(search):
     index = bank.index
     for count in (1, 1, 7, 40, 1):
         bank.write(torch.randperm(bank.capacity, generator=generator)[:count], random_entries(count, 12, generator))
-        rebuilt = Index(bank.entries[:-1], 101, search == "cells")
+        rebuilt = Index(bank.entries[:-1], 101, search == "cells", spans_in_cells=False)
         assert bank.index is index and torch.equal(index.filed, rebuilt.filed)
         assert all(map(torch.equal, index.described, rebuilt.described))
 
@@ -74,6 +74,8 @@ def test_a_fact_is_read_only_where_its_own_document_names_the_subject():
 @pytest.mark.parametrize("name", ["content_bank", "slot_bank"])
 def test_training_reads_one_entry_and_every_weight_gets_a_gradient(name):
     model = random_model(**BANKS[name])
+    if name == "content_bank":
+        model.reads()[-1].by_content.null_score.data.fill_(0.7)  # spans are copied only where no fact is read
     entry = random_entries(TOKENS.numel(), 12, torch.manual_seed(3), only_facts=True).view(*TOKENS.shape, -1)
     places = torch.arange(TOKENS.numel()).view_as(TOKENS)
     guide = Guide(places >= 0, (places % 3 == 0) * OFFER * (name == "content_bank"), entry, places, places)
