@@ -21,6 +21,10 @@ def plan_as_configured(
 
     Packed examples make long sequences, so they take our own plan, whose memory is linear in the length.
     """
+    if boundaries.is_packed:
+        # No token looks farther back than the longest example reaches. As a window, that makes the time linear too.
+        reach = int(boundaries.query_positions().max())
+        window = reach if window is None else min(window, reach)
     plan = plan_attention(boundaries, window, dtype)
     if boundaries.documents is not None:
         return plan
