@@ -9,9 +9,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.model_executor.models.utils import maybe_prefix
 
-# Each is a device and one of vLLM's model runners, on which `examples/check_vllm.py` has passed.
-_CHECKED_RUNNERS = {("cpu", "V1")}
-_OWN_CHECK = "mome_runner_checked"
+from megatron_mome.vllm_plugin.runners import refuse_unchecked_runner
+
 _FIRST_EXPORT_VERSION = 3
 
 
@@ -24,7 +23,7 @@ class MomeForCausalLM(TransformersForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
         if len(self.model.recall):
-            _refuse_unchecked_runner(vllm_config)
+            refuse_unchecked_runner(vllm_config)
         for layer, module in self.model.recall.items():
             # With the shape of the model's own layers, it shares their kind of cache block.
             module.attn = Attention(
@@ -35,14 +34,3 @@ class MomeForCausalLM(TransformersForCausalLM):
                 cache_config=vllm_config.cache_config,
                 prefix=maybe_prefix(prefix, f"model.recall.{layer}.attn"),
             )
-
-
-def _refuse_unchecked_runner(vllm_config: Any) -> None:
-    device = vllm_config.device_config.device_type
-    runner = "V2" if vllm_config.use_v2_model_runner else "V1"
-    if (device, runner) not in _CHECKED_RUNNERS and not vllm_config.additional_config.get(_OWN_CHECK):
-        raise ValueError(
-            f"Rows that depend on earlier tokens have not been checked with vLLM's {runner} model runner on {device}. "
-            "Run megatron-mome's examples/check_vllm.py on this export. If it passes, "
-            f"""give vLLM --additional-config '{{"{_OWN_CHECK}": true}}'."""
-        )

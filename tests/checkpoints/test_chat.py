@@ -23,6 +23,7 @@ from mome_launch.inference.convert import export_folder, import_run
 from mome_launch.inference.generate import generate_text
 from runs import ENV
 from sources import random_source
+from variants import VARIANTS
 
 TEMPLATE = "<|im_start|>{{ messages[0].content }}<|im_end|>{{ '<|im_start|>' if add_generation_prompt }}"
 CHAT = [{"role": "user", "content": "A name"}]
@@ -71,7 +72,9 @@ def test_the_example_tunes_a_model_to_an_answer_that_stops(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_transformers_serve_answers(data, tmp_path):
-    export_model(random_source(data, context=64), tmp_path / "plain", torch.float32, 10**9)
+    export_model(
+        random_source(data, context=64, **VARIANTS["engram_convolution"]), tmp_path / "plain", torch.float32, 10**9
+    )
     edit(tmp_path / "plain", {"chat_template.jinja": "<|user_start|>{{ messages[0].content }}<|user_end|>"})
     folder = tmp_path / "served"
     export_folder(tmp_path / "plain", folder, transformers_serve=True)

@@ -18,6 +18,7 @@ from mome_checkpoints.open_model import open_model
 from mome_data import pretrained
 from mome_launch.inference.convert import export_folder
 from sources import random_source
+from variants import VARIANTS
 
 BASE = "someone/small-model"
 
@@ -74,7 +75,7 @@ def test_the_cards_command_gives_a_rolling_likelihood_one_start_token(data, tmp_
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import lm_eval.tasks
 
-    source, text = random_source(data), "A name is bound to a class."
+    source, text = random_source(data, **VARIANTS["engram_convolution"]), "A name is bound to a class."
     export_model(source, tmp_path / "export", torch.float32, 10**9)
     (tmp_path / "items.jsonl").write_text(json.dumps({"text": text}))
     task = {"task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "items.jsonl")}}

@@ -23,6 +23,7 @@ from megatron_mome.model import hf_vllm
 from megatron_mome.model.built_in import EngramIndexer
 from megatron_mome.model.hf import MomeConfig, MomeModel
 from megatron_mome.model.quantise import Quantiser
+from megatron_mome.vllm_plugin.runners import refuse_unchecked_runner
 from mome_checkpoints.formats.export import export_model
 from runs import slow_cases
 from sources import random_source
@@ -194,6 +195,16 @@ def test_a_split_over_devices_is_refused(server, export, tmp_path, option):
     setattr(server.engine.parallel_config, option, 2)
     with pytest.raises(ValueError, match=option.replace("_", "-")):
         server.load(tmp_path)
+
+
+@pytest.mark.parametrize(("device", "runner"), [("cpu", "V2"), ("cuda", "V1"), ("cuda", "V2")])
+def test_an_unchecked_runner_is_refused_until_its_user_has_checked_it(device, runner):
+    engine = SimpleNamespace(use_v2_model_runner=runner == "V2", additional_config={})
+    engine.device_config = SimpleNamespace(device_type=device)
+    with pytest.raises(ValueError, match=f"{runner} model runner on {device}"):
+        refuse_unchecked_runner(engine)
+    engine.additional_config["mome_runner_checked"] = True
+    refuse_unchecked_runner(engine)
 
 
 def test_vllm_can_find_the_attention_and_the_plugin():
