@@ -48,6 +48,8 @@ def test_unseen_edited_inserted_and_deleted_facts_are_answered_from_the_bank(tau
         min(*high, scores["insert"]["after"], *scores["locality"].values(), metrics(taught)[-1]["fact_accuracy"]) > 0.85
     )
     assert max(scores["insert"]["before"], scores["delete"]["old_value"]) < 0.1 < 0.6 < scores["delete"]["unknown"]
+    # The scores above come from the exact match. This one is the learned reader's.
+    assert scores["no_exact_match"]["exact"] > 0.7
 
 
 @pytest.mark.slow
