@@ -94,5 +94,19 @@ def test_a_bank_log_from_before_checkpoint_6_is_kept_to(tmp_path, monkeypatch):
     assert "Quixby" in bank.delete_entries("run", "Quixby", "phone")["remaining_tokens"]
 
 
+def test_a_checkpoint_behind_its_bank_log_and_an_edited_export_keep_their_edits(tmp_path, monkeypatch):
+    """Checkpoint 6, with an exact match. It has an edit, and only the log has the deletion that came later."""
+    monkeypatch.chdir(shutil.copytree(STORED / "v6", tmp_path / "v6"))
+    settings = load_recipe("recipe.toml", {})
+    summary = run.train(settings, *preflight(settings, 1), io.StringIO())[1]
+    assert summary["loss"] == pytest.approx(1.930407, rel=1e-5)
+    for model in ("run", "export"):
+        assert values_in(model) == ["12", "15", "6741"]
+        assert bank.ask(model, "What is the desk of marlow?", device="cpu")["answer"] == "15"
+        assert len(bank.diff_facts(model, ["staff.csv"])["edited"]) == 2
+        bank.undo_write(model)
+        assert values_in(model) == ["12", "5193", "15", "6741"]
+
+
 def values_in(model):
     return [entry["value"] for entry in bank.list_entries(model)["entries"]]

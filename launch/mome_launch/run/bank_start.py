@@ -34,7 +34,7 @@ def plan_bank_start(settings: Settings, source: ModelSource, facts: FactSet | No
     stored = StoredBank(source)
     notes = []
     if stored.changed_ids:
-        notes.append(f"{len(stored.changed_ids):,} entries are brought up to date from {stored.log}")
+        notes.append(f"entries brought up to date from {stored.log}: {len(stored.changed_ids):,}")
     if facts:
         notes += _merge(settings, stored, facts, resumes)
     ids = torch.tensor(sorted(stored.changed_ids), dtype=torch.int64)
