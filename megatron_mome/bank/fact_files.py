@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -22,6 +23,8 @@ FACT_COLUMNS: Columns = {
 }
 NAME_COLUMNS: Columns = {"id": ("id",), "name": ("name", "label")}
 WORDING_COLUMNS: Columns = {"relation": FACT_COLUMNS["relation"], "pattern": ("pattern", "template", "question")}
+# Such as the NUL that pads a fixed-width export. It cannot be seen, and would make another name.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Record(NamedTuple):
@@ -39,7 +42,12 @@ def read_records(path: Path, columns: Columns) -> Iterator[Record]:
     try:
         with io.TextIOWrapper(pa.input_stream(str(path)), "utf-8-sig", newline="") as lines:
             is_json = kinds & {".jsonl", ".ndjson", ".json"}
-            yield from _json_records(path, lines, columns) if is_json else _table_records(path, lines, columns)
+            records = _json_records(path, lines, columns) if is_json else _table_records(path, lines, columns)
+            for record in records:
+                if control := _CONTROL_CHARACTER.search("".join(record.fields)):
+                    yield Record(record.line, [], problem=f"it holds the control character U+{ord(control[0]):04X}")
+                else:
+                    yield record
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
     except OSError as error:

@@ -55,12 +55,14 @@ def test_an_unclear_file_is_refused_with_the_cause(tmp_path, name, text, message
 def test_build_keeps_sources_and_lists_every_row_that_it_refuses(tmp_path, data):
     rows = ["subject,relation,value,source", "if,is a,word,the manual", "if,is a,test,", "if,is a,word,again", "if,,x,"]
     rows += ["if,two", "if,x,y,z,more", f"if,is,{'long ' * 20},"]
+    rows += ["if\x1b,is,x,"]
     inputs = BankInputs([save(tmp_path, "facts.csv", "\n".join(rows))], tokenizer=data, length=16)
     report = build_bank(inputs, tmp_path / "bank")
     facts = FactSet.load(tmp_path / "bank")
     assert [entry.text(facts.tokenizer).value for entry in facts.entries] == ["word", "test"]
     assert (facts.sources, report.repeated) == (["the manual", "facts.csv:3"], 1)
     reasons = {5: "relation is empty", 6: "2 columns", 7: "5 columns", 8: "an entry holds 16"}
+    reasons[9] = "control character U+001B"
     refused = {int(each["source"].split(":")[1]): each["reason"] for each in report.refused}
     assert refused.keys() == reasons.keys() and all(reasons[line] in refused[line] for line in reasons)
 
