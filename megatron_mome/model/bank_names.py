@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class _Fact(NamedTuple):
         return self.relation == _WORDING and SUBJECT in self.meaning
 
 
+@lru_cache(2**14)
 def relation_key(relation: str) -> str:
     """Return a relation's `name_key`, in which a column's name such as start_date reads as its words."""
     return name_key(relation.replace("_", " "))
@@ -44,7 +45,6 @@ class Names:
         self._aliases: dict[str, list[int]] = {}
         self._relations: Counter[str] = Counter()
         self._patterns: dict[int, list[Wording]] = {}
-        self._relation_key = cache(relation_key)
         self._by_last_word: dict[str, list[Wording]] | None = None
         self._may_end: dict[int, bool] = {}
         self.file(entries[:, -2].nonzero().flatten())
@@ -55,7 +55,7 @@ class Names:
                 self._patterns[fact.id] = list(wordings_of(fact.subject, fact.meaning))
                 self._by_last_word, self._may_end = None, {}
                 continue
-            self._relations[self._relation_key(fact.relation)] += 1
+            self._relations[relation_key(fact.relation)] += 1
             for table, key in self._places(fact):
                 table.setdefault(key, []).append(fact.id)
 
@@ -65,7 +65,7 @@ class Names:
                 del self._patterns[fact.id]
                 self._by_last_word, self._may_end = None, {}
                 continue
-            self._relations[self._relation_key(fact.relation)] -= 1
+            self._relations[relation_key(fact.relation)] -= 1
             for table, key in self._places(fact):
                 table[key].remove(fact.id)
                 if not table[key]:
@@ -121,7 +121,7 @@ class Names:
 
     def _with_relation(self, facts: list[_Fact], relation: str) -> list[int]:
         key = relation_key(relation)
-        facts = [fact for fact in facts if self._relation_key(fact.relation) == key]
+        facts = [fact for fact in facts if relation_key(fact.relation) == key]
         nearest = nearest_spellings(relation, {fact.relation for fact in facts})
         return [fact.id for fact in facts if [fact.relation] == nearest]
 

@@ -172,7 +172,7 @@ def _score_facts(model: AnyModel, choice: FactChoice) -> dict[str, Any]:
 
     examiner = Examiner(model.module, facts, choice.items)
     if editable_bank is not None and choice.crowd:
-        crowd_with_namesakes(editable_bank, torch.from_numpy(facts.rows))
+        crowd_with_namesakes(editable_bank, torch.from_numpy(facts.among(examiner.true).rows))
     if choice.sentences:
         if mode != "content":
             raise DataError("--sentences tests edits, so it needs a model with bank.mode=content.")
