@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
@@ -82,10 +83,9 @@ class Names:
         """The built-in wordings and the bank's own, by the word that ends them."""
         if self._by_last_word is None:
             by_last_word = defaultdict(list)
-            for wordings in (BUILT_IN, *self._patterns.values()):
-                for wording in wordings:
-                    for word in wording.last_words:
-                        by_last_word[word].append(wording)
+            for wording in chain(BUILT_IN, *self._patterns.values()):
+                for word in wording.last_words:
+                    by_last_word[word].append(wording)
             self._by_last_word = dict(by_last_word)
         return self._by_last_word
 
@@ -106,7 +106,7 @@ class Names:
             facts = next(iter(owners.values())) if len(owners) == 1 else []
         ids = self._with_relation(facts, relation)
         if not ids:
-            by_alias = [found for name in self._meant_by(relation) if (found := self._with_relation(facts, name))]
+            by_alias = [some for name in self._meant_by(relation) if (some := self._with_relation(facts, name))]
             ids = by_alias[0] if len(by_alias) == 1 else []
         return min(ids, default=None)
 

@@ -59,6 +59,7 @@ BUILT_IN = (
     _built_in(f"(what/which) [R] {_IS} (the/) [X] (in/on/at/) (?)"),
     _built_in(f"(in/on/at) (what/which) [R] {_IS} (the/) [X] (?)"),
     _built_in("(what/who/where/when/how much) (does/do/did) (the/) [X] [R] (?)", inflections=("", "s", "d", "ed")),
+    _built_in("(when) (does/do/did) (the/) [X] [R] (?)", inflections=(" date",)),
     _built_in("(the) [R] (of) (the/) [X] (is/are/was)"),
     _built_in("[X] ('s/') [R] (is/are/was)"),
 )

@@ -3,6 +3,7 @@
 import csv
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from megatron_mome.bank.building import BankInputs
 from megatron_mome.bank.editor import BankEditor
 from megatron_mome.bank.entries import Fact, null_row
 from megatron_mome.bank.fact_set import FactSet
+from megatron_mome.model.transformer import Transformer
 from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.formats.export import export_model
 from mome_checkpoints.open_model import open_model
@@ -35,6 +37,7 @@ Ida Holm | office | Łódź
 Ida Holm | alias | Ida H.
 Éva Núñez | office | 東京
 Łódź | opened | 1999
+Mira | launch date | 2020-01-01
 Bank of Oslo | head of sales | Ida Holm
 Office | price | 12
 US | size | large
@@ -64,6 +67,7 @@ ANSWERS = {
     "When was Mira Plus first sold?": "2022-02-22",
     "How much does Mira cost?": "$1,000,000",
     "What does Ida Holm speak?": "Danish",
+    "When did Mira launch?": "2020-01-01",
     "When did Lodz open?": "1999",
     "Q: Which office is Ida Holm in?\nA:": "Łódź",
     "Where does Ida Holm work?": "Łódź",
@@ -192,7 +196,7 @@ def test_a_pretrained_model_follows_the_bank_in_running_text_and_is_otherwise_un
     tokenizer = open_model(str(run)).tokenizer()
     bank = {"bank": "content", "bank_entries": 64, "bank_length": 48, "bank_exact_match": True, "bank_sentences": True}
     model = random_model(vocab_size=tokenizer.vocab_size, context=128)
-    with_bank = type(model)(type(model.config)(**vars(model.config) | bank))
+    with_bank = Transformer(replace(model.config, **bank))
     with_bank.add_tables()
     for weight in with_bank.parameters():
         torch.nn.init.normal_(weight)
