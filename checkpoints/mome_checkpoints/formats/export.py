@@ -51,7 +51,7 @@ def export_model(
         stated = _config_json(source, conventions, tokenizer.bos_id) | types | origin
         if transformers_serve and not is_stock(config):
             # That server looks for the first among transformers' own names. vLLM then needs our plug-in.
-            stated["architectures"].insert(0, "AutoModelForCausalLM")
+            stated["architectures"] = ["AutoModelForCausalLM", *stated["architectures"]]
         _write_json(folder / CONFIG, stated)
         _write_json(folder / GENERATION_CONFIG, conventions["generation"])
         if not is_stock(config):
