@@ -29,7 +29,8 @@ class CacheInUse:
                 f"This model takes a DynamicCache or a StaticCache, not a {type(cache).__name__}: "
                 "beside keys and values, its cache may hold token ids, which must stay exact."
             )
-        self._cache, self._blocks, self._next_layer = cache, blocks, blocks
+        self._cache: Any = cache
+        self._blocks, self._next_layer = blocks, blocks
         self._cached = cache.get_seq_length()
         # Of a static cache: its length, and the places [seq] to which the new tokens go.
         self._capacity = 0
@@ -40,9 +41,9 @@ class CacheInUse:
             self._places = new + self._cached if cache_position is None else cache_position
         self._reach(blocks - 1)
         # A config with sliding windows gets layers that forget. Our windows are masks over all keys.
-        for index, layer in enumerate(cache.layers):
+        for index, layer in enumerate(self._cache.layers):
             if layer.is_sliding:
-                cache.layers[index] = self._new_layer()
+                self._cache.layers[index] = self._new_layer()
 
     def boundaries(self, tokens: Tensor, attention_mask: Tensor | None) -> Boundaries:
         """Describe the new tokens [batch, seq] among all that the cache will hold."""
