@@ -28,7 +28,7 @@ lint: install
 
 gpu: install
 	$(RUN) pytest -q -n auto --maxprocesses 12 --maxschedchunk 1 --require-gpu -k "not spills" \
-		tests/gpu tests/kernels tests/core/test_layer.py tests/core/test_device.py \
+		tests/gpu tests/kernels tests/core/test_layer.py tests/core/test_device.py tests/core/test_fp8.py \
 		tests/core/test_sharded_embedding.py tests/core/test_sharded_embedding_ranks.py::test_the_example_equals_one_process
 	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 d12_mome_c1_m12 --no-hidden $(BENCH)
 	$(RUN) mome_launch bench kernel $(BENCH)
@@ -40,6 +40,7 @@ targets: install
 	$(RUN) mome_launch bench train d12_base d12_mome_c1_m6 $(BENCH)
 	$(RUN) mome_launch bench train d12_base d12_engram d12_engram_host --after 200 $(BENCH)
 	$(RUN) mome_launch bench train d24_mome_100b --train.micro_rows 8 --no-hidden $(BENCH)
+	$(RUN) mome_launch bench train d24_mome_100b --train.micro_rows 8 --train.fp8 true --no-hidden $(BENCH)
 	$(RUN) mome_launch bench train d24_moe_mome_100b --no-hidden $(BENCH)
 	$(RUN) mome_launch bench score d24_vembedding d24_mome --train.batch_rows 32 $(BENCH)
 	$(RUN) mome_launch bench decode 350m_base 350m_mome_a2_5 --memory.layers 1,15 $(BENCH)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_mome.compilers import require_c_compiler, uses_triton_on_gpus
 from megatron_mome.device import choose_device
+from megatron_mome.fp8 import FIRST_FP8_GPU, with_fp8
 from megatron_mome.model.loss import CrossEntropy, capped_cross_entropy
 from megatron_mome.model.ops import LinearLayer, Ops, feed_forward, project_joined
 from megatron_mome.model.read import best_indices
@@ -82,10 +83,17 @@ def choose_backend(settings: Settings, local_rank: int = 0) -> Backend:
     use_bf16 = on_gpu if train.dtype == "auto" else train.dtype == "bf16"
     if train.compile == "true" and settings.moe.experts and not use_bf16:
         raise SettingsError("train.compile=true with moe.experts needs train.dtype=bf16; change either.")
+    kernels = triton_kernels(device) if use_triton else torch_kernels()
+    if train.fp8:
+        if not use_bf16:
+            raise SettingsError("train.fp8=true needs train.dtype=bf16; change either.")
+        if on_gpu and torch.cuda.get_device_capability(device) < FIRST_FP8_GPU:
+            raise SettingsError("train.fp8=true needs a GPU with FP8, such as an H100; use train.fp8=false.")
+        kernels = replace(kernels, ops=with_fp8(kernels.ops))
     return Backend(
         device,
         torch.bfloat16 if use_bf16 else torch.float32,
-        triton_kernels(device) if use_triton else torch_kernels(),
+        kernels,
         on_gpu and use_bf16 and settings.parallel.zero < 3 if train.compile == "auto" else train.compile == "true",
     )
 

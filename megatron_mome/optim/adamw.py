@@ -28,7 +28,7 @@ def dense_update(
     step: int,
 ) -> None:
     """Take one fused step in place. `step` counts from 1."""
-    done = torch.full((len(weights),), step - 1.0, device=weights[0].device).unbind()
+    done = torch.full((len(weights),), step - 1.0, dtype=torch.float32, device=weights[0].device).unbind()
     adamw(
         weights,
         grads,

@@ -112,6 +112,9 @@ class TrainSettings:
     dtype: Literal["auto", "bf16", "fp32"] = setting(
         "auto", "The type that the model computes in; auto is bf16 on a GPU, fp32 on a CPU"
     )
+    fp8: bool = setting(
+        False, "Take the blocks' largest products in FP8, on a GPU that has it. Layouts then differ by its rounding"
+    )
     compile: Literal["auto", "true", "false"] = setting(
         "auto", "Whether to use torch.compile; auto does so in bf16 on a GPU, unless parallel.zero is 3"
     )

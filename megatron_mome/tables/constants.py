@@ -28,7 +28,7 @@ def new_constants(
 
 def stand_in_constants(config: ModelConfig) -> dict[str, Tensor]:
     """Return constants for a plan or a benchmark that has no tokenizer. With them a step reads the most rows."""
-    return _make(config, _StandInInputs(config))
+    return _make(config.as_indexed, _StandInInputs(config.as_indexed))
 
 
 def canonical_ids(tokenizer: Tokenizer) -> list[int]:

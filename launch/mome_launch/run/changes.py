@@ -65,7 +65,7 @@ def changes_since(checkpoint: Checkpoint, settings: Settings, config: ModelConfi
 
 def learning_changes(changes: Mapping[str, Change], settings: Settings, config: ModelConfig) -> dict[str, Change]:
     """Return those of `changes` that alter what the following steps learn."""
-    keys = {*experiment(settings.flat(), config), "train.dtype"}.difference(_ABOUT_THE_DATA)
+    keys = {*experiment(settings.flat(), config), "train.dtype", "train.fp8"}.difference(_ABOUT_THE_DATA)
     return {key: change for key, change in changes.items() if key in keys}
 
 

@@ -89,7 +89,8 @@ def check(settings: Settings, run: RunFolder, dataset: Corpus, clean_up: ExitSta
     """Return the verdict on rank 0. Every rank must call it. It leaves the run's checkpoints and records alone."""
     settings = with_steps(settings, dataset.vocab_size, dataset.seq_len)
     # A branch is checked as a new run from its trunk's weights.
-    train = replace(settings.train, steps=max(settings.train.steps, STEPS_BEFORE + 1), cooldown=0)
+    # FP8's rounding is so coarse that it would hide the faults that the check looks for.
+    train = replace(settings.train, steps=max(settings.train.steps, STEPS_BEFORE + 1), cooldown=0, fp8=False)
     init_from = settings.run.init_from or settings.run.branch_from
     real = replace(
         settings,
