@@ -98,7 +98,7 @@ def search(
 def ask(
     model: Model,
     subject: Annotated[str, typer.Argument(help="Or a whole question, such as 'What is the capital of France?'.")],
-    relation: Annotated[str | None, typer.Argument()] = None,
+    relation: Annotated[str | None, typer.Argument(help="Such as capital. A whole question needs none.")] = None,
     device: Device = "auto",
     plugins: Plugins = None,
     as_json: JsonFlag = False,
