@@ -41,8 +41,8 @@ class CacheInUse:
             self._places = new + self._cached if cache_position is None else cache_position
         self._reach(blocks - 1)
         # A config with sliding windows gets layers that forget. Our windows are masks over all keys.
-        for index, layer in enumerate(self._cache.layers):
-            if layer.is_sliding:
+        for index, slides in enumerate(cache.is_sliding):
+            if slides:
                 self._cache.layers[index] = self._new_layer()
 
     def boundaries(self, tokens: Tensor, attention_mask: Tensor | None) -> Boundaries:
