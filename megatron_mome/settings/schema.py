@@ -104,7 +104,7 @@ class TrainSettings:
     )
     batch_rows: int = setting(256, "Sequences in a step, over all ranks: the global batch", least=1)
     micro_rows: int = setting(
-        32, "Most sequences that a rank computes at once; a lower value saves memory and gives the same result", least=1
+        32, "Most sequences that a rank computes at once; a lower value takes less space, with the same result", least=1
     )
     document_mask: bool = setting(
         False, "Keep each token from seeing the other documents that are packed into its sequence"
@@ -125,7 +125,7 @@ class TrainSettings:
         "none", "The weights that stay as they are; backbone trains only the memory and the layers that read the bank"
     )
     recompute: bool = setting(
-        False, "Save memory: keep only each block's input, and run the block again in the backward pass"
+        False, "Save space: keep only each block's input, and run the block again in the backward pass"
     )
     softmax_groups: int = setting(
         1, "Above 1, a step deals the vocabulary into random groups, and scores a target within its own", 1, most=256
@@ -145,7 +145,7 @@ class OptimSettings:
     embedding_lr: float = setting(0.3, "AdamW's learning rate for the token embedding")
     head_lr: float = setting(0.004, "AdamW's learning rate for the output head")
     table: Literal["adamw", "rowwise"] = setting(
-        "adamw", "The tables' optimizer; rowwise has no momentum and one second moment a row, in a third of the memory"
+        "adamw", "The tables' optimizer; rowwise has no momentum and one second moment a row, in a third of the space"
     )
     table_lr: float = setting(0.2, "The learning rate of the tables")
     table_decay: float = setting(0.001, "The weight decay of the tables")
