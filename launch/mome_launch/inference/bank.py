@@ -1,6 +1,8 @@
 """What each `mome bank` command does. Importing this module does not import torch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,6 +120,19 @@ def delete_entries(
     return _write(model, change, "mome bank delete")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large file makes millions of tuples and no cycle. Searching them for cycles takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def diff_facts(
     model: str | Path,
     files: Sequence[str | Path],
@@ -136,6 +151,7 @@ def diff_facts(
     return {group: _listed_differences(differences) for group, differences in found.items()}
 
 
+@_collector_paused()
 def apply_facts(
     model: str | Path,
     files: Sequence[str | Path],
@@ -157,6 +173,7 @@ def apply_facts(
     return _written(stored, changes) | {group: _listed_differences(differences) for group, differences in found.items()}
 
 
+@_collector_paused()
 def undo_write(model: str | Path) -> Result:
     """Take back a stored model's last write. Another call takes back the one before."""
     from mome_checkpoints.bank_writes import writable_bank
