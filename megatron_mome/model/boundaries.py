@@ -29,9 +29,8 @@ class Boundaries:
     positions: Tensor | None = None  # for keys that are padded, or out of order
     branches: Tensor | None = None  # a token sees its own branch, and the trunk, which is branch 0
     query_keys: Tensor | None = None  # [queries]: which keys the queries are, if they are not the last
-    is_ring: bool = (
-        True  # with `query_keys`: whether the keys are a ring buffer of one document, with no padding inside
-    )
+    # With `query_keys`: whether the keys are a ring buffer of one document, with no padding inside.
+    is_ring: bool = True
 
     @classmethod
     def of(cls, tokens: Tensor, documents: Tensor | None = None) -> "Boundaries":

@@ -105,7 +105,8 @@ class MomeModel(MomePreTrainedModel):
         assert config.shape is not None
         shape = ModelConfig.from_stored(config.shape)
         ops = PLAIN_OPS._replace(plan_attention=partial(plan_as_configured, config), attend=attend_as_planned)
-        self.transformer = Transformer(shape, VLLM_OPS if is_in_vllm(config) else ops)
+        # PEFT's recipes and TRL find the embedding by the name that a Llama gives it.
+        self.transformer = Transformer(shape, VLLM_OPS if is_in_vllm(config) else ops, embedding_name="embed_tokens")
         if not shape.tied:
             del self.transformer.head
         # Without the rows that pad the vocabulary in training.
@@ -118,10 +119,10 @@ class MomeModel(MomePreTrainedModel):
             prepare_for_vllm(self)
 
     def get_input_embeddings(self) -> nn.Module:
-        return getattr(self.transformer, self.transformer.embedding_name)
+        return self.transformer.embed_tokens
 
     def set_input_embeddings(self, value: nn.Module) -> None:
-        setattr(self.transformer, self.transformer.embedding_name, value)
+        self.transformer.embed_tokens = value
 
     @can_return_tuple
     def forward(
@@ -187,7 +188,7 @@ class MomeModel(MomePreTrainedModel):
 
 
 class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
-    _tied_weights_keys = {"lm_head.weight": "model.transformer.tied_embedding.weight"}
+    _tied_weights_keys = {"lm_head.weight": "model.transformer.embed_tokens.weight"}
 
     def __init__(self, config: MomeConfig) -> None:
         super().__init__(config)

@@ -96,6 +96,6 @@ def _attach_tables(model: Any, files: dict[str, str], place: TablePlace) -> None
         if key is None:
             raise ValueError(f"{model.name_or_path} lacks {name}.weight.")
         stored = map_tensor(files[key], key, scattered=place == "disk")
-        if stored.shape != table.weight.shape or stored.is_floating_point() != table.weight.is_floating_point():
+        if not table.fits(stored):
             raise ValueError(f"{files[key]} holds {key} in another shape or type than config.json states.")
         table.keep_on_host(stored if place == "disk" else stored.clone())

@@ -38,6 +38,10 @@ class Table(nn.Module):
         del self.weight
         self.weight = weight.detach()
 
+    def fits(self, weight: Tensor) -> bool:
+        """Return whether `weight` can take the place of the table's own."""
+        return weight.shape == self.weight.shape and weight.is_floating_point() == self.weight.is_floating_point()
+
     def forward(self, rows: Tensor) -> Tensor:
         """Return the rows on the device of their numbers `rows` [count]. Only they are copied and dequantised."""
         stored = read_rows(self.weight, rows.to(self.weight.device)).to(rows.device)
@@ -69,3 +73,13 @@ class Table(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.stays_on_host and not self.weight.is_meta:  # It is on the meta device while a model loads.
             destination[f"{prefix}weight"] = self.weight
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A table on the host takes loaded values too, such as an adapter's, and then holds them in host memory."""
+        key = f"{prefix}weight"
+        if self.stays_on_host and key in state_dict:
+            loaded = state_dict.pop(key)
+            if not self.fits(loaded):
+                raise ValueError(f"{key} has another shape than the model's table, or only one of them is quantised.")
+            self.keep_on_host(loaded.to(self.weight, copy=True))
+        super()._load_from_state_dict(state_dict, prefix, *others)

@@ -44,13 +44,15 @@ class Transformer(Layer):
     Training hands it table rows and the bank with each pass. For inference, `add_tables` lets it hold them itself.
     """
 
-    def __init__(self, config: ModelConfig, ops: Ops = PLAIN_OPS, piece: Piece | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, ops: Ops = PLAIN_OPS, piece: Piece | None = None, embedding_name: str | None = None
+    ) -> None:
         super().__init__(config, ops)
         if piece is None:
             piece = Piece(layers=range(config.layers), has_head=True, experts=range(config.experts))
         self.piece = piece
         self.recompute = False  # whether the backward pass runs each block again, to save memory
-        self.embedding_name = "tied_embedding" if config.tied else "embedding"
+        self.embedding_name = embedding_name or ("tied_embedding" if config.tied else "embedding")
         backbone = config.backbone
         vocab_shape = config.padded_vocab, config.width
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from folders import old_release
 from megatron_mome.model.indexer_bigram import BigramIndexer
@@ -104,9 +104,20 @@ def test_an_export_holds_the_runs_weights_and_none_of_its_paths(trained, data):
         key.removeprefix("model.transformer.").removeprefix("lm_").removesuffix(".weight"): tensor
         for key, tensor in load_file(trained / "hf/model.safetensors").items()
     }
+    exported["embedding"] = exported.pop("embed_tokens")
     assert_same_bits(exported, stored)
     for file in (trained / "hf").iterdir():
         assert not any(place.encode() in file.read_bytes() for place in (trained.name, data.parent.name, sys.prefix))
+
+
+def test_a_tied_embedding_is_read_under_the_key_that_it_has_in_export_2(data, tmp_path):
+    source = random_source(data, tied=True)
+    export_model(source, tmp_path, torch.float32, 10**9)
+    weights = load_file(tmp_path / "model.safetensors")
+    embedding = weights.pop("model.transformer.embed_tokens.weight")
+    weights |= {"model.transformer.tied_embedding.weight": embedding, "lm_head.weight": embedding.clone()}
+    save_file({key: weight.clone() for key, weight in weights.items()}, tmp_path / "model.safetensors")
+    assert torch.equal(load_model(open_model(str(tmp_path)), CPU)(TOKENS).logits, source.model(TOKENS).logits)
 
 
 def test_no_table_is_ever_whole_in_memory(data, tmp_path, monkeypatch):

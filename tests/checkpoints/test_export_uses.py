@@ -167,11 +167,32 @@ def test_lora_and_tables_train_together_and_are_saved_merged_and_imported(export
     assert_close(logits(imported(merged, exports.tokenizer(name), tmp_path)), tuned)
 
 
+@pytest.mark.parametrize("place", ["host", "disk"])
+def test_an_adapters_tables_are_merged_into_a_model_whose_own_are_not_on_the_device(exports, place, tmp_path):
+    model = with_lora(exports.model("mome"), modules_to_save=["table"])
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(exports.model("mome", table_place=place), tmp_path)
+    assert_close(logits(loaded.merge_and_unload()), logits(model))
+
+
 @pytest.mark.parametrize("targets", [None, ["key", "down", "router"]])
 def test_lora_takes_named_modules_or_a_llamas_default(exports, targets):
     model = with_lora(exports.model("mome"), target_modules=targets)
     assert {path.rpartition(".")[2] for path in model.targeted_module_names} == set(targets or ["query", "value"])
     assert not torch.allclose(logits(model), logits(exports.model("mome")), atol=0.01)
+
+
+@over(["mome", "plugin"])
+def test_the_embedding_and_the_head_train_under_a_llamas_names_and_are_imported(exports, name, tmp_path):
+    """PEFT says nothing if a name in `modules_to_save` matches no module. It unties the two in a tied model."""
+    model = with_lora(exports.model(name), modules_to_save=["embed_tokens", "lm_head"])
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert model.get_input_embeddings().weight.grad is not None
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    tuned = logits(model)
+    assert_close(logits(imported(model.merge_and_unload(), exports.tokenizer(name), tmp_path)), tuned)
 
 
 @over(TRAINED)
@@ -229,6 +250,28 @@ def test_sft_on_packed_chats_descends_the_models_own_loss(exports, name, tmp_pat
     trainer = trl.SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
     assert len(trainer.train_dataset) == 1
     assert_took_a_plain_step(trainer, before, loss)
+
+
+@over(["mome", "ngram_copy_head"])
+def test_sft_with_lora_trains_the_tokens_that_a_borrowed_chat_template_adds(exports, name, tmp_path):
+    """These are untied, since TRL 1.21 fails here with any tied model, a stock Llama too."""
+    lender = exports.tokenizer(name)
+    lender.add_special_tokens({"eos_token": "<|done|>"})
+    lender.chat_template = "{% for m in messages %}{{ m.content }}<|done|>{% endfor %}"
+    lender.save_pretrained(tmp_path / "lender")
+    model, tokenizer = exports.model(name), exports.tokenizer(name)
+    chat = [{"role": "user", "content": "A name is"}, {"role": "assistant", "content": "bound"}]
+    trainer = trl.SFTTrainer(
+        model,
+        plain_step(trl.SFTConfig, tmp_path, chat_template_path=str(tmp_path / "lender")),
+        train_dataset=datasets.Dataset.from_dict({"messages": [chat]}),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
+    )
+    done = torch.tensor([tokenizer.eos_token_id])
+    before = model.get_input_embeddings()(done).detach()
+    trainer.train()
+    assert not torch.allclose(model.get_input_embeddings()(done), before, atol=1e-4)
 
 
 @over(TRAINED)
@@ -345,8 +388,8 @@ def test_offloaded_weights_give_the_same_logits(exports, name, tmp_path):
     body = model.model.transformer
     parts = [part for part, _ in (*body.named_children(), *body.named_parameters(recurse=False))]
     # transformers 4 cannot offload a tied matrix.
-    most = {f"model.transformer.{part}": "cpu" if part == "tied_embedding" else "disk" for part in parts}
-    most["lm_head"] = "cpu" if body.config.tied else "disk"
+    most = {f"model.transformer.{part}": "disk" for part in parts}
+    most["lm_head"] = most["model.transformer.embed_tokens"] = "cpu" if body.config.tied else "disk"
     for device_map, limits in (("auto", {"cpu": size * 9 // 10}), (most, None)):
         offloaded = exports.model(name, device_map=device_map, max_memory=limits, offload_folder=tmp_path)
         assert any(weight.is_meta for weight in offloaded.parameters())

@@ -36,8 +36,13 @@ if TYPE_CHECKING:
 EXPORT_VERSION = 3
 _ADAPTER_CONFIG = "adapter_config.json"
 _AUTHORS_PATTERNS = ("*meta_[0-9]*.json", "*model_[0-9]*.pt", "*tokenizer.pkl")
-_EMBEDDING = stock_name("embedding")
 _HEAD = stock_name("head")
+# The weights of our own class whose keys do not follow from their paths.
+_OWN_KEYS = {
+    "embedding.weight": "model.transformer.embed_tokens.weight",
+    "tied_embedding.weight": "model.transformer.embed_tokens.weight",
+    "head.weight": _HEAD,
+}
 _ROWS_COMPARED_AT_ONCE = 4096
 _VALUES_DEQUANTISED_AT_ONCE = 2**22
 
@@ -46,7 +51,18 @@ def exported_name(path: str, config: ModelConfig) -> str:
     """Return the key in an export of the tensor at a path within our model."""
     if is_stock(config):
         return stock_name(path.removesuffix(".weight"))
-    return _HEAD if path == "head.weight" else f"model.transformer.{path}"
+    return _OWN_KEYS.get(path, f"model.transformer.{path}")
+
+
+def _key_among(tensors: Mapping[str, StoredTensor], name: str, config: ModelConfig) -> str:
+    """Return the key of the weight that checkpoints call `name`, which may be a layer or a bare tensor."""
+    keys = [
+        exported_name(f"{name}.weight", config),
+        exported_name(name, config),
+        f"model.transformer.{name}.weight",  # the embedding in export 2
+        f"model.{name}",  # every weight in export 1
+    ]
+    return next((key for key in keys if key in tensors), keys[0])
 
 
 @dataclass
@@ -62,9 +78,7 @@ class HubSource(ConvertedSource):
 
     def key_of(self, name: str) -> str:
         """Return the key under which the folder holds the weight that checkpoints call `name`."""
-        # The name may be that of a layer or of a bare tensor. Export 1 held each under its name.
-        keys = [exported_name(f"{name}.weight", self.config), exported_name(name, self.config), f"model.{name}"]
-        return next((key for key in keys if key in self.tensors), keys[0])
+        return _key_among(self.tensors, name, self.config)
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         tensor = self.tensors.get(self.key_of(name))
@@ -192,13 +206,7 @@ def _read_tensors(config: ModelConfig, folder: Path, name: str) -> tuple[ModelCo
     tensors = stored_tensors(folder)
     if config.bank and any(tensor.is_pickled for tensor in tensors.values()):
         raise CheckpointError(f"{name} has a bank, which is edited in place and so must be saved as safetensors.")
-    if is_stock(config):
-        return _settle_tying(config, _stock_tensors(tensors))
-    if config.tied and _HEAD in tensors:
-        embedding = tensors.get(exported_name("tied_embedding.weight", config))
-        if embedding is None or not _are_equal(embedding, tensors[_HEAD]):
-            raise CheckpointError(f"{name} is tied by its config, but holds a head that differs from its embedding.")
-    return config, tensors
+    return _settle_tying(config, _stock_tensors(tensors) if is_stock(config) else tensors)
 
 
 def _read_tokenizer(folder: Path, name: str, hub_name: str | None) -> tuple[PretrainedTokenizer, Tokenizer]:
@@ -239,9 +247,10 @@ def _settle_tying(config: ModelConfig, tensors: dict[str, StoredTensor]) -> tupl
     """
     if not config.tied or _HEAD not in tensors:
         return config, tensors
-    if _EMBEDDING not in tensors:
-        return config, tensors | {_EMBEDDING: tensors[_HEAD]}
-    return replace(config, tied=_are_equal(tensors[_EMBEDDING], tensors[_HEAD])), tensors
+    head = tensors[_HEAD]
+    embedding = tensors.get(_key_among(tensors, "tied_embedding", config), head)
+    is_tied = embedding is head or _are_equal(embedding, head)
+    return replace(config, tied=is_tied), tensors | {exported_name("embedding.weight", config): embedding}
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:

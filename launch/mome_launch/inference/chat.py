@@ -25,7 +25,8 @@ def answer(model: AnyModel, message: str, sampling: Sampling) -> Iterator[str]:
     except (TemplateError, ValueError) as error:
         raise CheckpointError(f"The model's chat template cannot be applied to one message: {error}") from error
     # A tuning tool may have given the tokenizer another end token than the generation config has.
-    return continue_ids(model, ids, sampling, model.stop_ids | {tokenizer.eos_token_id} - {None})
+    end_ids = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
+    return continue_ids(model, ids, sampling, model.stop_ids | end_ids)
 
 
 def _transformers_tokenizer(model: AnyModel) -> Any:
