@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from megatron_mome.bank.comparison import Replacement
-from megatron_mome.bank.entries import ALIAS, Entry, Fact, encode_fact, encode_field, tidy
+from megatron_mome.bank.entries import Entry, Fact, encode_fact, encode_field, tidy
 from megatron_mome.model.bank import Bank, is_fact, is_span
 from megatron_mome.model.bank_spelling import name_key
 from mome_data.errors import DataError
@@ -39,7 +39,7 @@ class BankEditor:
             tokenizer = Tokenizer(tokenizer.backend_tokenizer.to_str(), bos_id=int(self.bank.end_id))
         self.tokenizer: Tokenizer = tokenizer
         self._fields = _remembering(tokenizer)
-        self.length = self.bank.entries.shape[1] - len(Entry._fields)
+        self.length = self.bank.length
 
     def entry(self, entry_id: int) -> Entry:
         return Entry.of(self.bank.entries[entry_id].tolist())
@@ -146,16 +146,20 @@ class BankEditor:
             return found
         asked = " | ".join([subject, relation, *([value] if value else [])])
         # A question ignores case and accents. A write does not, since two subjects may differ only in them.
-        wanted = name_key(f"{subject} | {relation}")
-        keys = [] if facts else dict.fromkeys(f"{fact.subject} | {fact.relation}" for fact in self.facts())
-        if alike := next((key for key in keys if name_key(key) == wanted), None):
+        if not facts and (alike := self._spelled_otherwise(f"{subject} | {relation}")):
             raise DataError(f"The bank has no fact {asked}. Did you mean {alike}?")
         raise DataError(f"The bank has no fact {asked}. `mome bank search` finds facts, and `add` writes a new one.")
+
+    def _spelled_otherwise(self, asked: str) -> str | None:
+        """Return a `subject | relation` of the bank that differs from the one asked only in case and accents."""
+        wanted = name_key(asked)
+        keys = (f"{fact.subject} | {fact.relation}" for fact in self.facts())
+        return next((key for key in keys if name_key(key) == wanted), None)
 
     def _remove(self, facts: Sequence[Fact]) -> list[Change]:
         """Remove some facts of one subject, and its aliases if no other fact is left."""
         others = [fact for fact in self.facts({facts[0].subject}) if fact not in facts]
-        was_its_last = all(fact.relation == ALIAS for fact in others) and facts[0].relation != ALIAS
+        was_its_last = all(fact.is_alias for fact in others) and not facts[0].is_alias
         return self.replace([(fact, None) for fact in [*facts, *(others if was_its_last else [])]])
 
     def _placed(self, facts: Sequence[Fact], former_ids: Mapping[Fact, int], others: Iterable[Change]) -> list[Change]:
@@ -164,7 +168,8 @@ class BankEditor:
             return []
         returned = {former_ids[fact]: fact for fact in facts if fact in former_ids and not self.text(former_ids[fact])}
         changes = [Change(entry_id, None, fact) for entry_id, fact in returned.items()]
-        rest = [fact for fact in facts if returned.get(former_ids.get(fact, -1)) != fact]
+        has_returned = set(returned.values())
+        rest = [fact for fact in facts if fact not in has_returned]
         free = [entry_id for entry_id in self.bank.room_for_facts(len(facts)).tolist() if entry_id not in returned]
         places = [(entry_id, self.text(entry_id)) for entry_id in free[: len(rest)]]
         places += [(change.id, change.old) for change in others if change.new is None]

@@ -27,8 +27,12 @@ class Fact(NamedTuple):
         return " | ".join(self)
 
     @property
+    def is_alias(self) -> bool:
+        return self.relation.lower() == ALIAS
+
+    @property
     def is_wording(self) -> bool:
-        return self.relation == WORDING and "[X]" in self.value
+        return self.relation.lower() == WORDING and "[X]" in self.value
 
 
 class Entry(NamedTuple):

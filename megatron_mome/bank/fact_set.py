@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from megatron_mome.bank.entries import WORDING, Entry, Ids, encode_field
+from megatron_mome.bank.entries import WORDING, Entry, Ids
 from mome_data.errors import DataError
 from mome_data.files import fingerprint, write_json
 from mome_data.tokenizer import Tokenizer
@@ -63,8 +63,9 @@ class FactSet:
 
     @cached_property
     def _is_wording(self) -> np.ndarray:
-        relation = encode_field(WORDING, self.tokenizer)
-        flags = [entry.relation == relation and entry.text(self.tokenizer).is_wording for entry in self.entries]
+        relations = {entry.relation for entry in self.entries}
+        spellings = {ids for ids in relations if self.tokenizer.decode(ids).strip().lower() == WORDING}
+        flags = [entry.relation in spellings and entry.text(self.tokenizer).is_wording for entry in self.entries]
         return np.array(flags, bool)
 
     @property

@@ -159,8 +159,8 @@ def _as_in_the_bank(facts: FactSet, bank: Bank) -> FactSet:
     rows = bank.facts().cpu().numpy()
     places = {Entry.of(row): place for place, row in enumerate(rows.tolist())}
     kept = [index for index, entry in enumerate(facts.entries) if places.pop(entry, None) is not None]
-    in_the_file = {entry[:2] for entry in facts.entries}
-    written = [place for entry, place in places.items() if entry[:2] in in_the_file]
+    in_the_file = {entry.key for entry in facts.entries}
+    written = [place for entry, place in places.items() if entry.key in in_the_file]
     if not kept and not written:
         raise SettingsError("Every fact of bank.path has been deleted from the bank, so there is nothing to ask about.")
     sources = [facts.sources[index] for index in kept] + [""] * len(written)

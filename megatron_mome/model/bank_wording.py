@@ -30,6 +30,12 @@ class Wording(NamedTuple):
         assert not isinstance(ending, str)
         return {words[-1] for words in ending}
 
+    def inflected(self, relation: str) -> list[str]:
+        """Return what the bank may call a relation: "first ship" can be "first shipped", and "work for" "works for"."""
+        verb, _, rest = relation.partition(" ")
+        on_last_word = [relation + ending for ending in self.inflections]
+        return on_last_word + [f"{verb}{ending} {rest}" for ending in self.inflections if ending and rest]
+
 
 class Match(NamedTuple):
     start: int  # the first word that the wording covers
@@ -113,6 +119,14 @@ _CLAUSE_MARKS = {*'.,;:!?"(\u201c'}
 _CLAUSE_OPENERS = {"that", "and", "but", "because", "so", "while", "although", "know", "knows", "say", "says", "said"}
 # In running text these stand for something else, even if the bank has a film of that name.
 _PRONOUNS = {"i", "you", "he", "she", "it", "we", "they", "this", "that", "there", "who", "which", "what", "one"}
+
+
+def may_end_longer_name(match: Match, words: Words) -> bool:
+    """Tell whether a match opens with a subject that may be the end of another, as in "St. Ives" or "Tom and Ida"."""
+    if match.start == 0 or match.start != match.names[SUBJECT].start:
+        return False
+    earlier = words.folded[: match.start]
+    return " ".join(earlier) not in _QUESTION_LABELS and (earlier[-1] in _CLAUSE_MARKS or earlier[-1] == "and")
 
 
 def _stands_alone(match: Match, wording: Wording, words: Words) -> bool:

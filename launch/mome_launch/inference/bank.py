@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_mome.bank.comparison import Comparison, Difference, replacements
-from megatron_mome.bank.entries import Fact, tidy
+from megatron_mome.bank.entries import Fact
 from megatron_mome.bank.marks import values_by_key
 from megatron_mome.settings.fields import SettingsError
 from mome_data.errors import DataError
@@ -59,10 +59,16 @@ def list_entries(model: str | Path, subject: str | None = None, *, text: bool = 
 
 
 def search_entries(model: str | Path, words: Sequence[str], *, limit: int = 0) -> Result:
-    """List the facts and spans of text that hold all of `words`, in any case and any field."""
-    wanted = tidy(" ".join(words)).casefold().split()
-    entries = _entries(model, facts=True, spans=True)
-    return _first([entry for entry in entries if all(word in entry_line(entry).casefold() for word in wanted)], limit)
+    """List the facts and spans of text that hold all of `words`, in any field, whatever their case and accents."""
+    from megatron_mome.model.bank_spelling import without_accents
+
+    wanted = without_accents(" ".join(words).casefold()).split()
+
+    def has_all_words(entry: Result) -> bool:
+        line = without_accents(entry_line(entry).casefold())
+        return all(word in line for word in wanted)
+
+    return _first(list(filter(has_all_words, _entries(model, facts=True, spans=True))), limit)
 
 
 def entry_line(entry: Mapping[str, Any]) -> str:

@@ -10,6 +10,8 @@ from megatron_mome.bank.entries import Entry, encode_field, tidy
 from megatron_mome.bank.questions import Wordings
 from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
+from megatron_mome.model.bank import Bank
+from megatron_mome.model.bank_question import asked_by
 from megatron_mome.settings.fields import SettingsError
 from mome_checkpoints.bank_store import StoredBank
 from mome_checkpoints.open_model import open_model
@@ -33,8 +35,7 @@ def ask_model(name: str, backend: Backend, subject: str, relation: str | None = 
         prompt = [tokenizer.bos_id, *Wordings(tokenizer).plain["object"].prompt(asked)]
         key = None if has_exact_match else asked.key
     elif has_exact_match:
-        text = tidy(subject)
-        prompt = model.start_of(text if text.endswith(("?", "=")) else text.removesuffix(".") + "?")
+        prompt = model.start_of(_as_prompt(subject, bank, model.source.config.bank_only_questions))
     else:
         raise SettingsError(
             f"{name} has no bank.exact_match, so it takes no plain question. Give a subject and a relation."
@@ -54,6 +55,14 @@ def ask_model(name: str, backend: Backend, subject: str, relation: str | None = 
         bank.write(torch.tensor([read]), torch.zeros_like(bank.entries[:1]))
     texts = [tokenizer.decode(answer.tokens).strip() for answer in answers]
     return {"answer": texts[0], "answers": texts, "reads": _described(stored, answers[0].reads)}
+
+
+def _as_prompt(question: str, bank: Bank, only_questions: bool) -> str:
+    """Add the question mark that was left out. A model that stops after a value also takes a sentence's start."""
+    text = tidy(question)
+    asked = asked_by(text, bank.names, only_questions) if only_questions else None
+    finds_a_fact = asked is not None and asked.fact is not None
+    return text if finds_a_fact or text.endswith(("?", "=", ":")) else text.removesuffix(".") + "?"
 
 
 def trace_model(name: str, backend: Backend, prompt: str, most: int) -> dict[str, Any]:

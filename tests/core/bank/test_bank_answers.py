@@ -40,6 +40,9 @@ Ida Holm | alias | Ida H.
 Mira | launch date | 2020-01-01
 Bank of Oslo | head of sales | Ida Holm
 Office | price | 12
+The Office | size | 9 seasons
+Mira | in stock? | no
+Éva Núñez | works_for | Bank of Oslo
 US | size | large
 us | size | small
 price | alias | cost
@@ -72,6 +75,10 @@ ANSWERS = {
     "Q: Which office is Ida Holm in?\nA:": "Łódź",
     "Where does Ida Holm work?": "Łódź",
     "Ida Holm reports to": "Éva Núñez",
+    "Q: Ida Holm reports to": "Éva Núñez",
+    "Mira | in stock? =": "no",
+    "Who does Éva Núñez work for?": "Bank of Oslo",
+    "What is the size of the Office?": "9 seasons",
 }
 NEAR_MISSES = [
     "Mira Plus Max | price =",
@@ -91,6 +98,10 @@ NEAR_MISSES = [
     "What is the price of Mira Mini?",
     "Where does the manager of Ida Holm work?",
     "Ida Holmes reports to",
+    "What is the price of The Office?",
+    "The Office's price is",
+    "St. Mira's price is",
+    "Tom and Ida Holm reports to",
 ]
 
 
@@ -162,6 +173,7 @@ def test_a_deleted_alias_or_wording_is_forgotten(loaded):
 def test_ask_and_trace_cite_the_entry_that_they_answer_from(run, tmp_path):
     asked = banks.ask(run, "what does ida holm speak")
     assert (asked["answers"], asked["reads"]["1"]["source"]) == (["Danish", "Welsh"], "facts.csv:6")
+    assert banks.ask(run, "The price of Mira is")["answer"] == "$1,000,000"
     absent = banks.ask(run, "Ida", "speaks")
     assert (absent["answer"], absent["reads"]) == ("unknown", {"1": None})
 
@@ -178,6 +190,12 @@ def test_the_entry_length_follows_from_the_file(tmp_path):
     assert build_bank(BankInputs([file]), tmp_path / "built").refused == []
     settings = load_recipe("explicitlm_demo", {"bank.path": str(file), "run.dir": str(tmp_path / "run")})
     assert min(settings.bank.length, FactSet.load(tmp_path / "built").length) > 160
+
+
+def test_a_wording_is_no_fact_to_ask_about_however_its_relation_is_written(tmp_path):
+    file = save(tmp_path / "facts.csv", [FACTS[0], ("price", "Wording", "What do I pay for [X]?")])
+    build_bank(BankInputs([file]), tmp_path / "built")
+    assert len(FactSet.load(tmp_path / "built").statements) == 1
 
 
 def test_the_tokenizer_does_not_depend_on_subjects_or_values(tmp_path):

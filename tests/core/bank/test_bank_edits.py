@@ -346,12 +346,14 @@ def test_the_editor_takes_a_model_and_a_tokenizer_from_transformers():
 
 def test_another_spelling_is_shown_but_never_written_to():
     assert {entry["subject"] for entry in bank.list_entries("run", "ZOE")["entries"]} == {"Zoë"}
+    assert {entry["subject"] for entry in bank.search_entries("run", ["ZOE"])["entries"]} == {"Zoë"}
     with pytest.raises(DataError, match=r"Did you mean Zoë \| desk\?"):
         bank.delete_entries("run", "zoe", "Desk")
 
 
 def test_aliases_go_with_a_subjects_last_fact():
     bank.add_fact("run", "Ann", "alias", "Annie")
+    bank.add_fact("run", "Ann", "Alias", "Nan")
     bank.delete_entries("run", "Ann", "desk")
     assert ("Ann", "alias") in held("run")
     bank.delete_entries("run", "Ann", "phone")
