@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from megatron_mome.bank.entries import WORDING, Entry, Ids
+from megatron_mome.bank.entries import ALIAS, WORDING, Entry, Ids
 from mome_data.errors import DataError
 from mome_data.files import fingerprint, write_json
 from mome_data.tokenizer import Tokenizer
@@ -63,10 +63,14 @@ class FactSet:
 
     @cached_property
     def _is_wording(self) -> np.ndarray:
-        relations = {entry.relation for entry in self.entries}
-        spellings = {ids for ids in relations if self.tokenizer.decode(ids).strip().lower() == WORDING}
+        spellings = self._spellings_of(WORDING)
         flags = [entry.relation in spellings and entry.text(self.tokenizer).is_wording for entry in self.entries]
         return np.array(flags, bool)
+
+    def _spellings_of(self, relation: str) -> set[Ids]:
+        """Return the ways in which the entries spell a relation, in any case."""
+        relations = {entry.relation for entry in self.entries}
+        return {ids for ids in relations if self.tokenizer.decode(ids).strip().lower() == relation}
 
     @property
     def statements(self) -> list[Entry]:
@@ -86,8 +90,10 @@ class FactSet:
     def test_items(self, held_out: bool) -> list[Entry]:
         """The first value of each subject's first two relations, so that no subject dominates a score."""
         by_subject: dict[Ids, dict[Ids, Entry]] = defaultdict(dict)
+        aliases = self._spellings_of(ALIAS)  # An alias is a way to ask, and that of a relation has no answer.
         for entry in self.split(held_out):
-            by_subject[entry.subject].setdefault(entry.relation, entry)
+            if entry.relation not in aliases:
+                by_subject[entry.subject].setdefault(entry.relation, entry)
         return [entry for relations in by_subject.values() for entry in islice(relations.values(), 2)]
 
     def at_most(self, count: int) -> "FactSet":

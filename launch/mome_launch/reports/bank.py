@@ -11,7 +11,7 @@ Result = Mapping[str, Any]
 _SHOWN = 50
 _HEADINGS = {
     "take": "Changes that apply makes ({count:,}):",
-    "edited": "Edits that stand against the file, unless --revert-edits ({count:,}):",
+    "edited": "Changes that would take back an edit, and need --revert-edits ({count:,}):",
     "missing": "Facts that the file lacks, which stay unless --delete-missing ({count:,}):",
 }
 

@@ -192,10 +192,11 @@ def test_the_entry_length_follows_from_the_file(tmp_path):
     assert min(settings.bank.length, FactSet.load(tmp_path / "built").length) > 160
 
 
-def test_a_wording_is_no_fact_to_ask_about_however_its_relation_is_written(tmp_path):
-    file = save(tmp_path / "facts.csv", [FACTS[0], ("price", "Wording", "What do I pay for [X]?")])
-    build_bank(BankInputs([file]), tmp_path / "built")
-    assert len(FactSet.load(tmp_path / "built").statements) == 1
+def test_aliases_and_wordings_are_not_scored_as_facts(tmp_path):
+    ways_to_ask = [("price", "Wording", "What do I pay for [X]?"), ("price", "alias", "cost")]
+    build_bank(BankInputs([save(tmp_path / "facts.csv", [FACTS[0], *ways_to_ask])], held_out=0), tmp_path / "built")
+    built = FactSet.load(tmp_path / "built")
+    assert [entry.text(built.tokenizer) for entry in built.test_items(held_out=False)] == FACTS[:1]
 
 
 def test_the_tokenizer_does_not_depend_on_subjects_or_values(tmp_path):

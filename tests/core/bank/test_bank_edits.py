@@ -256,7 +256,7 @@ def test_apply_leaves_edits_and_other_facts_unless_it_is_told(capsys):
         "Changes that apply makes (1):",
         "- Bo | team | blue",
         "+ Bo | team | green",
-        "Edits that stand against the file, unless --revert-edits (1):",
+        "Changes that would take back an edit, and need --revert-edits (1):",
         "+ Ann | phone | 0y",
         "Facts that the file lacks, which stay unless --delete-missing (7):",
     ]
