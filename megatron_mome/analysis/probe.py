@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -110,10 +111,13 @@ def _own_model(model: nn.Module) -> Transformer:
         return inner
     own = unallocated(read_config(cast(Any, model).config.shape))
     weights = named_weights(inner)
+    weights[own.embedding_name] = inner.input_matrix
     if "head" not in weights and not own.config.tied:
         weights["head"] = cast(Any, model).lm_head.weight
-    for name, table in inner.tables().items():
-        own.set_submodule(name, table)
+    for name in own.config.table_layers:
+        table = attrgetter(name)(inner)
+        if isinstance(table, nn.Module):  # In the code that export 2 carries, it is a bare weight.
+            own.set_submodule(name, table)
     for path in own.state_dict():
         owner, _, attribute = path.rpartition(".")
         setattr(own.get_submodule(owner), attribute, weights[stored_name(path)])
