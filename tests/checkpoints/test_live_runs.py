@@ -209,15 +209,15 @@ def start_and_load_while_the_run_saves(joined, folder, data_sets):
         open_session(data_sets[world.rank], folder.parent / "new", joined)
     load_any = scoring.load_any
 
-    def load_in_turn(name, backend):
-        model = load_any(name, backend) if world.rank == 0 else None
+    def load_in_turn(*arguments):
+        model = load_any(*arguments) if world.rank == 0 else None
         if model:
             save_a_newer_one(folder)
         world.gather(None)
-        return model or load_any(name, backend)
+        return model or load_any(*arguments)
 
     scoring.load_any = load_in_turn
-    model = scoring._load_on_every_rank(str(folder), backend, world)
+    model = scoring._load_on_every_rank(str(folder), backend, world, "device")
     return Path(model.source.name).name
 
 
