@@ -94,6 +94,14 @@ def test_a_branch_keeps_its_trunks_softmax_groups(data, tmp_path):
     assert losses(tmp_path / "branch") == losses(tmp_path / "trunk")[4:]
 
 
+def test_a_branch_keeps_its_trunks_fp8(data, tmp_path):
+    sizes = {"train__batch_rows": 16, "train__micro_rows": 16}  # FP8 takes only multiples of 16
+    shared = sizes | {"train__dtype": "bf16", "model__width": 64, "model__head_dim": 16}
+    train(data, tmp_path / "trunk", train__fp8=True, **TRUNK | SAVES | shared)
+    branch(data, tmp_path / "trunk", 4, tmp_path / "branch", **shared)
+    assert losses(tmp_path / "branch") == losses(tmp_path / "trunk")[4:]
+
+
 def test_each_source_goes_on_where_it_was(data, mix, trunk, tmp_path):
     def rows_read(folder, numbers, **changes):
         return open_session(data, folder, **TRUNK | changes)._order.read(numbers)[1].tolist()

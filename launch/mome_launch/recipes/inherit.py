@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _OF_THE_TRUNK = (
     *("data.", "optim.", "eval.", "bank.", "moe.balance_rate", "run.seed"),
     *("train.steps", "train.batch_rows", "train.freeze", "train.dtype", "train.document_mask"),
-    *("train.softmax_groups", "train.full_softmax"),
+    *("train.fp8", "train.softmax_groups", "train.full_softmax"),
 )
 # Entries of more tokens than this are fewer by default, so that a bank of few facts stays near 100 MB.
 _LONG_ENTRY, _SMALL_BANK = 32, BankSettings(entries=2**18)
