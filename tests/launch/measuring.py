@@ -1,10 +1,13 @@
 """What real ranks hold and send, read off their tensors and collectives, to hold a plan against."""
 
+from contextlib import contextmanager
 from unittest import mock
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from collectives import BytesSent
+from megatron_mome.parallel.world import World
 from mome_launch.bench.profile import profile_run
 from mome_launch.cluster import fit
 from runs import open_session
@@ -55,8 +58,28 @@ def copies_that_fit(world):
     return answers
 
 
+@contextmanager
+def gathers_that_outlast_a_trace():
+    """Yield a list that gets, each time that a profiler stops, how many of its all-gathers nobody has waited for."""
+    start_gather, stop_profiler = World.start_all_gather, torch.profiler.profile.stop
+    under_way, counts = set(), []
+
+    def start(world, tensor):
+        wait = start_gather(world, tensor)
+        if torch.autograd._profiler_enabled():
+            under_way.add(wait)
+        return lambda: (wait(), under_way.discard(wait))
+
+    def stop(profiler):
+        counts.append(len(under_way))
+        stop_profiler(profiler)
+
+    with mock.patch.object(World, "start_all_gather", start), mock.patch.object(torch.profiler.profile, "stop", stop):
+        yield counts
+
+
 def measure_layouts(joined, data, folder, layouts):
-    """This rank's figures for each layout, a profile of the last, and its answers on copies for a save."""
+    """Return this rank's figures for each layout, a profile of the last, and its answers on copies for a save."""
     figures = []
     for changes in layouts:
         session = open_session(data, folder, joined, **changes)
@@ -66,6 +89,6 @@ def measure_layouts(joined, data, folder, layouts):
             for _ in range(STEPS):
                 next(loop)
         figures.append({"held": held_bytes(session.trainer), "sent": sent.total / STEPS})
-    with OperatorClock() as clock, mock.patch("time.perf_counter", clock.read):
+    with OperatorClock() as clock, mock.patch("time.perf_counter", clock.read), gathers_that_outlast_a_trace() as late:
         profile = profile_run(session.settings, session.dataset, 2, folder, joined[0], session.trainer.backend)
-    return figures, profile, copies_that_fit(joined[0])
+    return {"layouts": figures, "profile": profile, "late_gathers": late, "copies_fit": copies_that_fit(joined[0])}

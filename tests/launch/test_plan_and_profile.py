@@ -51,7 +51,8 @@ def measured(text, tmp_path_factory):
 @pytest.mark.parametrize(("index", "name"), list(enumerate(LAYOUTS)))
 def test_state_and_exchange_are_within_a_tenth_of_the_measured_bytes(measured, text, index, name):
     settings = load_recipe("tiny", values_for(text, "unused", **SHAPE, **LAYOUTS[name]))
-    estimate, ranks = make_estimator(settings, Dataset(text), cluster_of(4)), [each[0][index] for each in measured]
+    estimate = make_estimator(settings, Dataset(text), cluster_of(4))
+    ranks = [each["layouts"][index] for each in measured]
     for stage in estimate.stages(settings):
         planned = memory_bytes(stage)
         for kind in ranks[0]["held"]:
@@ -65,7 +66,7 @@ def test_state_and_exchange_are_within_a_tenth_of_the_measured_bytes(measured, t
 def test_the_state_that_a_refusal_counts_is_really_held(measured, text, index, name):
     settings = load_recipe("tiny", values_for(text, "unused", **SHAPE, **LAYOUTS[name]))
     kinds = ("weights", "gradients", "optimizer", "table_shards")
-    held = [sum(each[0][index]["held"][kind] for kind in kinds) for each in measured]
+    held = [sum(each["layouts"][index]["held"][kind] for kind in kinds) for each in measured]
     for stage in make_estimator(settings, Dataset(text), cluster_of(4)).stages(settings):
         of_stage = held[stage.stage * stage.data_size :][: stage.data_size]
         for dense, real in ((stage.dense, max(of_stage)), (stage.dense.of_mean_rank(), sum(of_stage) / len(of_stage))):
@@ -74,7 +75,7 @@ def test_the_state_that_a_refusal_counts_is_really_held(measured, text, index, n
 
 @pytest.mark.slow
 def test_each_rank_of_a_pipeline_has_parts_that_add_up_to_its_step(measured):
-    profile = measured[0][1]
+    profile = measured[0]["profile"]
     assert [rank["stage"] for rank in profile["ranks"]] == [0, 0, 1, 1]
     for rank in profile["ranks"]:
         assert all(rank["parts_ms"].values())
@@ -82,8 +83,14 @@ def test_each_rank_of_a_pipeline_has_parts_that_add_up_to_its_step(measured):
 
 
 @pytest.mark.slow
+def test_no_collective_outlasts_the_trace(measured):
+    """It would write its end to the profiler's freed memory, and the rank would crash at some later time."""
+    assert [rank["late_gathers"] for rank in measured] == [[0]] * 4
+
+
+@pytest.mark.slow
 def test_ranks_of_a_machine_share_its_room_for_copies_and_agree(measured):
-    assert [rank[2] for rank in measured] == [[True, False, False]] * 4
+    assert [rank["copies_fit"] for rank in measured] == [[True, False, False]] * 4
 
 
 def test_time_goes_to_the_part_that_spent_it(data, tmp_path, monkeypatch):

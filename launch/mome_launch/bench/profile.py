@@ -63,7 +63,7 @@ def profile_run(
     session, loop = _warmed_up(settings, dataset, steps, world, backend)
     speed = _speed(session, loop, steps)
     split = _split(session, loop, steps)
-    trace = _trace(loop, traces, world.rank)
+    trace = _trace(session, loop, traces)
     ranks = world.gather(split | {"trace": str(trace)})
     return {
         "device": device_name(backend.device),
@@ -128,10 +128,12 @@ def _split(session: Session, loop: Iterator[StepResult], steps: int) -> dict[str
     }
 
 
-def _trace(loop: Iterator[StepResult], folder: Path, rank: int) -> Path:
+def _trace(session: Session, loop: Iterator[StepResult], folder: Path) -> Path:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop on standard error
     with torch.profiler.profile(acc_events=True) as profiler:
         next(loop)
-    path = folder / f"rank-{rank}.json.gz"
+        # A step leaves its new weights on their way. A collective that outlasts the profiler writes to freed memory.
+        session.trainer.engine.wait_for_weights()
+    path = folder / f"rank-{session.world.rank}.json.gz"
     profiler.export_chrome_trace(str(path))
     return path
