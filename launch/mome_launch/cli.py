@@ -1,5 +1,6 @@
 """The `mome` command."""
 
+import gc
 import signal
 import sys
 import threading
@@ -54,9 +55,12 @@ _TRAINING = ("train", "launch", "study")
 _STORING = ("prepare", "export", "import", "groups", "bank build", "bank add", "bank edit", "bank delete")
 # How long a frozen terminal or a full pipe may hold up training, before lines are dropped.
 _TRAINING_PATIENCE_SECONDS = 1.0
+# A full collection of garbage visits every object of torch. At Python's 10, many run while it is imported.
+_COLLECTIONS_BEFORE_A_FULL_ONE = 1000
 
 
 def main() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_BEFORE_A_FULL_ONE)
     words = sys.argv[1:]
     output = guard_streams(_TRAINING_PATIENCE_SECONDS if _begins_with(words, _TRAINING) else None)
     threading.excepthook = report_thread_error

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mome.engines.buckets import deal_largest_first
+from megatron_mome.engines.lean_imports import lean_imports
 from megatron_mome.engines.single import Engine, accumulate_in_fp32
 from megatron_mome.engines.stage import Feed
 from megatron_mome.model.block import Block
@@ -137,7 +138,7 @@ class DeepSpeedEngine(Engine):
         optimizer = _NoStep(self._matrices.values(), {"lr": 0.0})
         # The group that it would make for itself ignores our timeout.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=self.layout.world.timeout)
-        with redirect_stdout(io.StringIO()):  # it reports its memory use there
+        with lean_imports(), redirect_stdout(io.StringIO()):  # it reports its memory use there
             engine = deepspeed.initialize(model=self.stages[0], optimizer=optimizer, config=config)[0]
         self.layout.world.clean_up.callback(_release, weakref.ref(engine))
         return engine
@@ -156,8 +157,9 @@ def import_deepspeed(device: torch.device) -> None:
     """Import DeepSpeed for `device`. Call it before joining a job, or DeepSpeed holds the default group for good."""
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ.setdefault("LOCAL_RANK", "0")
-    import deepspeed
+    with lean_imports():
+        import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # It would otherwise spend minutes compiling a shared-memory transport for CPU ranks.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # We use none of its compiled operators. It would probe for each, and spend minutes building one for CPU ranks.
+    deepspeed.ops.__compatible_ops__ = {}

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from megatron_mome.engines.lean_imports import lean_imports
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -15,7 +17,7 @@ def quiet() -> Iterator[None]:
         yield
 
 
-with quiet():
+with quiet(), lean_imports():
     from megatron.core.transformer.moe import token_dispatcher
 
 

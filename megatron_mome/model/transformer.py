@@ -142,7 +142,8 @@ class Transformer(Layer):
         for parameter in self.parameters():
             if parameter.ndim > 1 and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
-        self.to_empty(device=device)
+        # `to_empty` would import sympy, which takes a fifth of a short command's time.
+        self._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
 
     def forward(
         self,
