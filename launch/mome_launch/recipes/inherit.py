@@ -11,11 +11,12 @@ from megatron_mome.settings.fields import SettingsError
 if TYPE_CHECKING:
     from mome_checkpoints.store.manifest import Checkpoint
 
-# A branch takes the settings with these prefixes from its trunk. The layout and the saving are its own.
-_OF_THE_TRUNK = (
-    *("data.", "optim.", "eval.", "bank.", "moe.balance_rate", "run.seed"),
-    *("train.steps", "train.batch_rows", "train.freeze", "train.dtype", "train.document_mask"),
-    *("train.fp8", "train.softmax_groups", "train.full_softmax"),
+# A branch takes every stored setting from its trunk, except those with these prefixes.
+_NOT_INHERITED = (
+    # The job, its layout and its saving are the branch's own.
+    *("run.", "parallel.", "checkpoint.", "train.micro_rows", "train.compile", "train.kernels", "train.recompute"),
+    # The model's shape is read from its config, and the budget from train.steps.
+    *("model.", "memory.", "train.tokens", "train.flops", "train.cooldown"),
 )
 # Entries of more tokens than this are fewer by default, so that a bank of few facts stays near 100 MB.
 _LONG_ENTRY, _SMALL_BANK = 32, BankSettings(entries=2**18)
@@ -48,7 +49,8 @@ def _over_the_trunks(values: Mapping[str, Any], checkpoint: "Checkpoint", branch
     from megatron_mome.settings.architecture import shape_settings
 
     saved, known = checkpoint.settings(), all_fields()
-    inherited = {key: value for key, value in saved.items() if key.startswith(_OF_THE_TRUNK) and key in known}
+    inherited = {key: value for key, value in saved.items() if key in known and not key.startswith(_NOT_INHERITED)}
+    inherited["run.seed"] = saved["run.seed"]
     if saved["train.cooldown"]:
         inherited["train.cooldown"] = saved["train.steps"] - branch_step  # what is left of it
     stated = {key: value for key, value in values.items() if value or key not in TEXTS}
