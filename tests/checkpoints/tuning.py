@@ -58,6 +58,11 @@ def imported(model, tokenizer, folder):
     return load_model(open_model(str(folder / "imported")), CPU)
 
 
+@torch.no_grad()
+def logits(model, tokens=TOKENS, **inputs):
+    return model(tokens, **inputs).logits
+
+
 def assert_close(got, expected):
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=1e-4)
 
