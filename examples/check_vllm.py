@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from vllm import LLM, SamplingParams
 
 NEW_TOKENS = 12
+CACHE_BLOCK = 128  # vLLM's largest
 # Of log-probabilities. In 16 bits, rounding changes a few of a router's picks, so only the median error counts.
 LARGEST_IN_FP32, MEDIAN_IN_16_BITS = 1e-2, 5e-2
 
@@ -41,7 +42,7 @@ def main(folder, more_options="{}"):
     text = torch.randint(config.vocab_size, (2 * longest,), generator=torch.manual_seed(0)).tolist()
     first = [text[-1:], text[-7:], text[longest:][: longest // 2], text[:longest]]
     # These begin as the first do. The last parts from its twin just after a block of the cache.
-    second = [*first[1:], text[: min(128, longest - 7)] + text[-7:]]
+    second = [*first[1:], text[: min(CACHE_BLOCK, longest - 7)] + text[-7:]]
     # vLLM changes the export's class, so transformers goes first.
     expected = plain_log_probabilities(folder, first + second)
 
@@ -63,6 +64,8 @@ def main(folder, more_options="{}"):
     cached = sum(result.num_cached_tokens for result in results)
     print(f"{same} of {len(results) * NEW_TOKENS} tokens are the same. The prefix cache gave {cached} tokens.")
     print(f"Errors of log-probabilities: median {errors.median():.1e}, largest {errors.max():.1e}.")
+    if options["enable_prefix_caching"] and longest > CACHE_BLOCK and not cached:
+        sys.exit("The prefix cache was never used, so it is unchecked.")
     passed = errors.max() < LARGEST_IN_FP32 if options["dtype"] == "float32" else errors.median() < MEDIAN_IN_16_BITS
     sys.exit(0 if passed else "vLLM does not compute this model.")
 

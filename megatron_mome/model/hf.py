@@ -1,5 +1,6 @@
 """The model as transformers' classes. An export carries this folder, and loads without megatron-mome."""
 
+import sys
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from .hf_cache import CacheInUse, capacity_of
 from .hf_inputs import number_examples, read_boundaries
 from .hf_offload import Offloading
 from .hf_tables import TablePlacing
-from .hf_tools import introduce, with_copies_if_from_trl
+from .hf_tools import introduce, refuse_distillation, with_copies_if_from_trl
 from .hf_vllm import VLLM_OPS, is_in_vllm, prepare_for_vllm, run_in_vllm
 from .init import initialise, table_weight
 from .layer import Layer, named_weights
@@ -62,6 +63,10 @@ class MomePreTrainedModel(Offloading, TablePlacing, PreTrainedModel):
         if isinstance(module, MomeForCausalLM):
             shape = module.model.transformer.config
             _initialise_unless_loaded(module.lm_head.weight, shape.backbone.head_start(shape))
+        stored_ids = (buffer for buffer in module.buffers(recurse=False) if not buffer.is_floating_point())
+        if not all(_is_loaded(buffer) or buffer.is_meta for buffer in stored_ids):
+            body: Any = self.base_model
+            body.lacks_stored_ids = True
         if isinstance(module, Layer):
             weights = named_weights(module)
             for name in module.declared.keys() & weights.keys():
@@ -100,6 +105,9 @@ class MomePreTrainedModel(Offloading, TablePlacing, PreTrainedModel):
 class MomeModel(MomePreTrainedModel):
     """The model without its head."""
 
+    # An indexer's constants and a bank's entries have no initial value. They come only from stored weights.
+    lacks_stored_ids = False
+
     def __init__(self, config: MomeConfig) -> None:
         super().__init__(config)
         assert config.shape is not None
@@ -113,6 +121,7 @@ class MomeModel(MomePreTrainedModel):
         self.set_input_embeddings(nn.Embedding(shape.vocab_size, shape.width))
         self.transformer.add_tables(getattr(config, "table_dtype", None))
         self.gradient_checkpointing = False
+        self.register_load_state_dict_post_hook(_note_stored_ids)
         self.post_init()
         self._keep_vectors_in_fp32()
         if is_in_vllm(config):
@@ -141,13 +150,21 @@ class MomeModel(MomePreTrainedModel):
         if is_in_vllm(self.config):
             hidden: Any = run_in_vllm(self, input_ids, position_ids)
             return MomeModelOutput(last_hidden_state=hidden)
+        if self.lacks_stored_ids:
+            raise ValueError(
+                "This model's rows or bank depend on stored ids, which a config alone does not give. "
+                "Load it with from_pretrained, or start a new model with `mome train`."
+            )
         if kwargs.get("output_attentions"):
             raise ValueError("This model cannot give output_attentions: its attention never holds those weights.")
         tokens = self._tokens(input_ids, inputs_embeds)
 
         cache = past_key_values if cache is None else cache
         is_given = cache is not None
-        if not is_given and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
+        recomputes = self.gradient_checkpointing and self.training
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if use_cache and not is_given and not recomputes:
             cache = DynamicCache()
         if cache is None:
             in_use, boundaries = None, read_boundaries(tokens, attention_mask)
@@ -160,7 +177,7 @@ class MomeModel(MomePreTrainedModel):
             cache, in_use, boundaries = None, None, replace(boundaries, documents=examples)
 
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        self.transformer.recompute = self.gradient_checkpointing and self.training and cache is None
+        self.transformer.recompute = recomputes and cache is None
         output = self.transformer(
             tokens, boundaries, cache=in_use, positions=position_ids, embeddings=inputs_embeds, keep_states=keep_states
         )
@@ -203,6 +220,11 @@ class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
         if name == "forward" and self.model.transformer.config.offers_copies:
             value = with_copies_if_from_trl(value)
         super().__setattr__(name, value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        if self.model.transformer.config.offers_copies:
+            refuse_distillation(caller=sys._getframe(1).f_globals.get("__name__", ""))
+        return self.lm_head
 
     @can_return_tuple
     def forward(
@@ -249,6 +271,16 @@ class MomeForCausalLM(MomePreTrainedModel, GenerationMixin):
         return F.pad(attention_mask, (0, max(0, empty)))
 
 
+def _note_stored_ids(model: MomeModel, keys: Any) -> None:
+    """Run after `load_state_dict`, whose result is `keys`."""
+    if not keys.missing_keys:
+        model.lacks_stored_ids = False
+
+
+def _is_loaded(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
 def _initialise_unless_loaded(tensor: Tensor, start: Any) -> None:
-    if not getattr(tensor, "_is_hf_initialized", False):
+    if not _is_loaded(tensor):
         initialise(tensor, start)

@@ -15,11 +15,18 @@ class Offloading(_Base):
 
     @classmethod
     def _load_pretrained_model(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_for_an_adapter(kwargs):
+            return super()._load_pretrained_model(model, *args, **kwargs)
         # transformers 4 passes the map by itself, and 5 among the settings of the load. Both dispatch by it afterwards.
         device_map = kwargs["device_map"] if "device_map" in kwargs else args[-1].device_map
         if device_map is not None:
             _complete(device_map, model)
         return super()._load_pretrained_model(model, *args, **kwargs)
+
+
+def is_for_an_adapter(keywords: dict[str, Any]) -> bool:
+    """Tell whether transformers 5 loads an adapter, for which it calls `_load_pretrained_model` with keywords only."""
+    return "load_config" in keywords
 
 
 def _complete(device_map: dict[str, Any], model: nn.Module) -> None:

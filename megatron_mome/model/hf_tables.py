@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
+from .hf_offload import is_for_an_adapter
 from .table import Table
 from .table_file import map_tensor
 from .table_options import TablePlace, require_choice
@@ -57,7 +58,7 @@ class TablePlacing(_Base):
     def _load_pretrained_model(cls, *args: Any, **kwargs: Any) -> Any:
         """Note where the tables are. Their own files are withheld, since transformers cannot open one above memory."""
         table_files = _table_files.get()
-        if table_files is None:
+        if table_files is None or is_for_an_adapter(kwargs):
             return super()._load_pretrained_model(*args, **kwargs)
 
         model, state_dict, files, *others = args

@@ -68,6 +68,15 @@ def with_copies_if_from_trl(forward: Any) -> Any:
     return MethodType(forward_with_copies, forward.__self__)
 
 
+def refuse_distillation(caller: str) -> None:
+    """Refuse a model with a bank or a copy head, if the module that asks for its head is TRL's distillation."""
+    if caller.startswith("trl.") and "distillation" in caller:
+        raise ValueError(
+            "TRL's DistillationTrainer would score the model's head alone, without the tokens that its bank or copy "
+            "head offers. To distil with this model, let the teacher write answers, and train on them with SFTTrainer."
+        )
+
+
 def _score_labels(
     model: Any,
     temperature: float,

@@ -194,7 +194,7 @@ class ParallelSettings:
     engine: Literal["auto", "single", "megatron", "deepspeed"] = setting(
         "auto", "What runs the dense weights; auto is deepspeed for ZeRO 2 and 3, else megatron on several ranks"
     )
-    zero: int = setting(1, "ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights", most=3)
+    zero: int = setting(1, "ZeRO level: 1 shards optimizer state, 2 also gradients, 3 also weights", most=3)
     table: int = setting(
         0, "Ranks over which one copy of a table is sharded; 0 is all, and 1 gives every rank a whole copy"
     )

@@ -171,3 +171,31 @@ def test_the_arguments_of_a_stock_model_work_or_are_refused_with_the_reason(expo
         model(TOKENS, position_ids=torch.arange(46)[None] % 20, past_key_values=transformers.DynamicCache())
     with pytest.raises(ValueError, match="restart position_ids"):
         model(TOKENS, attention_mask=torch.ones(2, 1, 46, 46))
+
+
+def test_a_cache_that_is_asked_for_is_given_in_training_mode_too(exports):
+    model = exports.model("mome").train()
+    (cache,) = model(TOKENS[:, :-1], use_cache=True).to_tuple()[1:]
+    assert_close(logits(model, TOKENS[:, -1:], past_key_values=cache), logits(model)[:, -1:])
+    assert list(model(TOKENS)) == ["logits"]
+
+
+@over(["grouped", "engram_convolution", "citing_bank"])
+def test_a_model_from_a_config_is_refused_until_it_has_its_stored_ids(exports, name):
+    stored = exports.model(name)
+    model = MomeForCausalLM(stored.config).eval()
+    with pytest.raises(ValueError, match="Load it with from_pretrained"):
+        model(TOKENS)
+    model.load_state_dict(stored.state_dict())
+    assert torch.equal(logits(model), logits(stored))
+
+
+def test_a_model_from_a_config_runs_if_it_needs_no_stored_ids(exports):
+    assert logits(MomeForCausalLM(exports.model("mome").config)).isfinite().all()
+
+
+def test_flash_attention_and_classification_are_refused(exports):
+    with pytest.raises((ValueError, ImportError), match=r"Flash ?Attention"):
+        exports.model("mome", attn_implementation="flash_attention_2")
+    with pytest.raises(ValueError, match="Unrecognized configuration class"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(exports.folder("mome"), trust_remote_code=True)

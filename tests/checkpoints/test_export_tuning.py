@@ -116,6 +116,9 @@ def test_lora_and_tables_train_together_and_are_saved_merged_and_imported(export
     model.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(exports.model(name), tmp_path / "adapter")
     assert_close(logits(loaded), tuned)
+    by_transformers = exports.model(name)
+    by_transformers.load_adapter(str(tmp_path / "adapter"))
+    assert_close(logits(by_transformers), tuned)
     merged = loaded.merge_and_unload()
     assert_close(logits(merged), tuned)
     assert_close(logits(imported(merged, exports.tokenizer(name), tmp_path)), tuned)
@@ -129,6 +132,22 @@ def test_an_adapters_tables_are_merged_into_a_model_whose_own_are_not_on_the_dev
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(exports.model("mome", table_place=place), tmp_path)
     assert_close(logits(loaded.merge_and_unload()), logits(model))
+
+
+@pytest.mark.parametrize("place", ["device", "disk"])
+def test_transformers_opens_an_adapters_folder_as_the_tuned_model(exports, place, tmp_path):
+    model = with_lora(exports.model("mome"), target_modules="all-linear")
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True, table_place=place)
+    assert_close(logits(loaded), logits(model))
+
+
+def test_lora_trains_routed_experts_by_their_parameters(exports):
+    targets = ["moe.expert_up", "moe.expert_down"]
+    model = with_lora(exports.model("experts_bigram_rows"), target_modules=[], target_parameters=targets)
+    tuned = logits(model)
+    assert not torch.allclose(tuned, logits(exports.model("experts_bigram_rows")), atol=0.01)
+    assert_close(logits(model.merge_and_unload()), tuned)
 
 
 @pytest.mark.parametrize("targets", [None, ["key", "down", "router"]])
@@ -161,6 +180,13 @@ def test_gradient_checkpointing_runs_blocks_twice_for_the_same_gradients(exports
         block.register_forward_pre_hook(lambda block, _: calls.append(block.layer))
     assert_close(gradients(model, model(TOKENS, labels=TOKENS).loss), expected)
     assert calls[:5] == [0, 1, 2, 2, 1]
+
+
+@pytest.mark.parametrize(("name", "method"), [("mome", peft.PrefixTuningConfig), ("windows", peft.PromptTuningConfig)])
+def test_virtual_tokens_learn_where_the_model_needs_no_ids_for_them(exports, name, method):
+    model = peft.get_peft_model(exports.model(name), method(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    (gradient,) = gradients(model, model(TOKENS, labels=TOKENS).loss).values()
+    assert gradient.any(1).all()
 
 
 def test_prefix_tuning_is_refused_where_rows_need_the_earlier_tokens(exports):
@@ -244,6 +270,14 @@ def test_dpo_with_lora_compares_the_models_own_likelihoods(exports, name, tmp_pa
     assert first["logps/chosen"] == pytest.approx(likelihood.item(), rel=1e-4)
     assert first["rewards/margins"] == pytest.approx(0, abs=1e-4)
     assert second["rewards/margins"] > 1e-3
+
+
+def test_distillation_is_refused_where_it_would_leave_out_the_copies(exports, tmp_path):
+    student, teacher = (exports.model(name) for name in ("mome", "ngram_copy_head"))
+    arguments = trl.DistillationConfig(tmp_path, max_completion_length=2, per_device_train_batch_size=1, **ONE_STEP)
+    data = {"train_dataset": datasets.Dataset.from_dict({"prompt": ["the name"]})}
+    with pytest.raises(ValueError, match="head alone"):
+        trl.DistillationTrainer(student, teacher, arguments, processing_class=exports.tokenizer("mome"), **data).train()
 
 
 @over(["ngram_copy_head"])

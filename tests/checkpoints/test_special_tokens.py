@@ -63,3 +63,12 @@ def test_an_imported_tokenizer_never_pads_with_its_end_token(tmp_path, more_spec
     assert Tokenizer.find(tmp_path / "export").agrees_with(Tokenizer.find(folder))
     if padding:
         assert_the_end_token_is_trained_on(tokenizer)
+
+
+def test_a_tokenizer_that_was_saved_after_padding_with_its_end_token_no_longer_does(tmp_path):
+    folder = save_folder(tmp_path / "source")
+    used = transformers.AutoTokenizer.from_pretrained(folder)
+    used.pad_token = used.eos_token
+    used(["a", "a b c"], padding=True)
+    used.save_pretrained(folder)
+    assert exported_tokenizer(open_model(str(folder)), tmp_path / "export").pad_token is None

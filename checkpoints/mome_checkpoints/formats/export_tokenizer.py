@@ -29,6 +29,9 @@ def exported_conventions(source: ModelSource, tokenizer: Tokenizer) -> dict[str,
             settings["pad_token"] = spare["content"]
             generation = generation | {"pad_token_id": spare["id"]}
             token_ids = token_ids | {"pad_token_id": spare["id"]}
+    # Without a pad_token among the settings, transformers takes the one that tokenizer.json last padded with.
+    if (padding := conventions.get("padding")) and padding["pad_token"] == settings.get("eos_token"):
+        conventions = conventions | {"padding": None}
     return conventions | {"tokenizer": settings, "generation": generation, "token_ids": token_ids}
 
 
