@@ -145,6 +145,9 @@ class GuidedSamples:
             sequence.targets[scored] = answer
             sequence.action[scored] = action
             sequence.entry[scored] = entry.row(self._length, end_id)
+            if answer[-1] != end_id:
+                # What follows a sentence's value is text. A read there would put a full stop after every such name.
+                sequence.action[used - 1] = 0
         if not used:
             raise SettingsError(
                 f"Questions do not fit sequences of {self._seq_len} tokens; prepare data with longer ones."

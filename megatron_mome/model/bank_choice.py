@@ -20,6 +20,9 @@ GATE_WIDTH = 32
 OFFER, HIDE, FORCE = 1, 2, 3
 # Ids of what is read, where that is no entry of the bank.
 NULL, GUIDED = -1, -2
+# With `bank_sentences`: what a wrong choice costs in text, against one in an answer. Tuned on SmolLM2-135M, where more
+# loses facts in new wordings, and less makes ordinary text worse.
+_TEXT_WEIGHT = 0.25
 
 
 class Guide(NamedTuple):
@@ -163,6 +166,9 @@ class ContentChoice(BankLayer):
         if guide is None:
             return losses
         choosing = F.cross_entropy(rules.sharpness * scores, (guide.action == OFFER).long(), reduction="none")
+        if self.config.bank_sentences:
+            # Text is taught the null entry. Left to its own loss, it reads a fact wherever a subject has been named.
+            return losses + torch.where(guide.action > 0, 1.0, _TEXT_WEIGHT) * choosing
         return losses + (guide.action > 0) * choosing
 
 

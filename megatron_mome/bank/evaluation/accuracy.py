@@ -21,7 +21,8 @@ def held_out_accuracy(
         wording = draw.choice(wordings.given(entry.relation) or [wordings.plain["object"]])
         retrieved = wordings.retrieved(entry) if settings.mode == "prompt" else []
         prompt = [*wordings.end, *retrieved, *wording.prompt(entry)]
-        rows.append(branched_row([Candidate([*prompt, *entry.value, *wording.ending], len(prompt))]).fields)
+        ending = wordings.end if wording.ending == wordings.end else ()  # a sentence may go on as the model likes
+        rows.append(branched_row([Candidate([*prompt, *entry.value, *ending], len(prompt))]).fields)
     right = 0
     for start in range(0, len(rows), step := _AT_ONCE * scorer.shares):
         if start > 0:

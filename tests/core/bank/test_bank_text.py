@@ -1,4 +1,4 @@
-"""Pretraining on text: the updatable region."""
+"""Training on text: the updatable region, and where text reads a fact."""
 
 import numpy as np
 import pytest
@@ -6,20 +6,25 @@ import torch
 import torch.nn.functional as F
 
 from megatron_mome.bank.answering import recording_reads
+from megatron_mome.bank.building import BankInputs
+from megatron_mome.bank.fact_set import FactSet
+from megatron_mome.bank.lessons import GuidedSamples, Lessons
 from megatron_mome.bank.moving_average import Proposal, Reads
 from megatron_mome.bank.spans import Sequences, consecutive_spans, span_entries
 from megatron_mome.generation.decoder import Decoder
 from megatron_mome.generation.generate import generate
 from megatron_mome.generation.sampling import Sampling
-from megatron_mome.model.bank import is_span
-from megatron_mome.model.bank_choice import NULL, Guide, Rules
+from megatron_mome.model.bank import is_fact, is_span
+from megatron_mome.model.bank_choice import NULL, OFFER, Guide, Rules
 from megatron_mome.model.bank_read import BankUse
 from megatron_mome.model.bank_spans import SpanIndex
+from megatron_mome.settings.bank import BankSettings
 from mome_checkpoints.bank_store import StoredBank
 from mome_checkpoints.formats.export import export_model
 from mome_checkpoints.load_model import load_model
 from mome_checkpoints.open_model import open_model
 from mome_data.dataset import Dataset
+from mome_launch.run.bank_build import build_bank
 from runs import CPU, open_session, stored_tensors, train
 from variants import BANKS, random_entries, random_model
 
@@ -162,3 +167,41 @@ def test_text_cannot_read_a_span_that_was_cut_from_it(name):
     near, far = logits(100), logits(10**6)
     bank.write(torch.arange(bank.capacity), torch.zeros(bank.capacity, 15))
     assert torch.equal(near, logits(10**6)) and not torch.allclose(near, far, atol=1e-2)
+
+
+@pytest.mark.parametrize("sentences", [False, True])
+def test_only_a_reader_of_sentences_is_taught_to_read_no_fact_in_text(sentences):
+    model = random_model(**BANKS["content_bank"], bank_sentences=sentences)
+    tokens, places = torch.randint(6, (4, 30), generator=torch.manual_seed(1)), torch.arange(120).view(4, 30)
+    text = Guide(places >= 0, 0 * places, torch.zeros(4, 30, 15, dtype=torch.int32), places, places)
+    choice = model.reads()[-1].by_content
+    choice.null_score.data.fill_(0.3)
+
+    def share_that_reads_a_fact():
+        with torch.no_grad(), recording_reads(model) as reads:
+            model(tokens)
+        return is_fact(model.bank.entries[reads[2][1]]).float().mean()
+
+    assert share_that_reads_a_fact() > 0.5
+    optimizer = torch.optim.Adam(choice.parameters(), lr=0.03)
+    for _ in range(15):
+        optimizer.zero_grad()
+        output = model(tokens, use=BankUse(model.bank, text, Rules(loss_scale=1 / tokens.numel())))
+        (0 * output.hidden).sum().backward()  # A read adds its own losses in the backward pass.
+        optimizer.step()
+    share = share_that_reads_a_fact()
+    assert share < 0.02 if sentences else share > 0.5
+
+
+@pytest.mark.parametrize("sentences", [False, True])
+def test_an_entry_is_offered_for_the_end_of_an_answer_but_not_for_what_follows_in_a_sentence(tmp_path, sentences):
+    (tmp_path / "facts.csv").write_text("France,capital,Paris")
+    (tmp_path / "wordings.tsv").write_text("capital\t[X] is ruled from [Y].")
+    build_bank(BankInputs([tmp_path / "facts.csv"], tmp_path / "wordings.tsv", held_out=0), tmp_path / "bank")
+    facts = FactSet.load(tmp_path / "bank")
+    lessons = Lessons(facts, BankSettings(mode="content", sentences=sentences, swap=0, hide=0), seed=0)
+    samples = GuidedSamples(lessons, share=1, seq_len=256, length=facts.length, seed=0)(range(4), None)
+
+    assert set(samples.action[samples.targets == facts.tokenizer.bos_id]) == {OFFER}
+    left_to_the_model = samples.targets[(samples.targets >= 0) & (samples.action == 0)]
+    assert set(left_to_the_model) == set(facts.tokenizer.encode(".") if sentences else [])
