@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 INSTALLED = $(if $(VENV),$(VENV)/.installed)
+# A file's tests share fixtures, so one worker runs them all. tests/conftest.py orders the files.
+BY_FILE = --dist loadfile --no-loadscope-reorder
 # Passed to each benchmark, such as BENCH="--data data/mine".
 BENCH ?=
 
@@ -14,11 +16,11 @@ demo: install
 
 # Each feature once.
 test: install
-	$(RUN) pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+	$(RUN) pytest -q -n auto --maxprocesses 4 $(BY_FILE) -m "not slow"
 
 # Every test once. Many of the slow ones wait for other processes, so three workers keep two cores busy.
 test-all: test
-	$(RUN) pytest -q -n 3 --dist loadfile -m slow
+	$(RUN) pytest -q -n 3 $(BY_FILE) -m slow
 
 lint: install
 	$(RUN) ruff check .

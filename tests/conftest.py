@@ -26,6 +26,8 @@ use_private_caches()
 # Triton has wheels only for Linux.
 collect_ignore = [] if sys.platform == "linux" else ["kernels", "gpu"]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
+# Workers take these files first. A long one that came last would leave the other cores idle.
+LONGEST_FIRST = ("test_layouts.py", "tests/system/", "test_export", "test_kernels_compile.py", "tests/manual/")
 
 
 def pytest_addoption(parser):
@@ -38,6 +40,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [name not in item.path.as_posix() for name in LONGEST_FIRST])
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -12,6 +12,10 @@ from pathlib import Path
 
 import psutil
 
+# Each worker has its own ports. They lie below those that the system hands out, which another test's ranks might take.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = iter(range(12_000 + 200 * _WORKER, 12_200 + 200 * _WORKER))
+
 
 def wait_until(condition, job=None, pause=0.005):
     """Return the first true value of `condition()`. Fail with the output of `job`, if that process ends first."""
@@ -22,9 +26,11 @@ def wait_until(condition, job=None, pause=0.005):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port on loopback that stays free while a server starts."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("This worker has no free port left.")
 
 
 def steps_recorded(folder):

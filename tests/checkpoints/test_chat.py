@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import socket
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ from mome_checkpoints.formats.export import export_model
 from mome_launch.commands.generate import generate
 from mome_launch.inference.convert import export_folder, import_run
 from mome_launch.inference.generate import generate_text
+from processes import free_port
 from runs import ENV
 from sources import random_source
 from variants import VARIANTS
@@ -78,8 +78,7 @@ def test_transformers_serve_answers(data, tmp_path):
     edit(tmp_path / "plain", {"chat_template.jinja": "<|user_start|>{{ messages[0].content }}<|user_end|>"})
     folder = tmp_path / "served"
     export_folder(tmp_path / "plain", folder, transformers_serve=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--trust-remote-code"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
     env = ENV | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}

@@ -277,6 +277,8 @@ def run_cases(joined, data, starts, out, cases, resumed):
             results[case] = one_case(job, data, start, out / str(index), case) | {"start": start}
             job[0].leave()
             gc.collect()
+            gc.freeze()  # The next collection need not visit what has survived this one.
+    gc.unfreeze()
     if joined[0].size == 3:
         results |= three_rank_cases(joined, data, starts, out)
     return results
