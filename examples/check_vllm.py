@@ -6,7 +6,11 @@ The JSON has further options of `vllm.LLM`. Prompts run together, in chunks, and
 """
 
 import json
+import os
 import sys
+
+# nanochat rounds its rotary table to bf16. The compiler would skip that, which moves log-probabilities by about 1e-3.
+os.environ.setdefault("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1")
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
@@ -15,7 +19,7 @@ from vllm import LLM, SamplingParams
 NEW_TOKENS = 12
 CACHE_BLOCK = 128  # vLLM's largest
 # Of log-probabilities. In 16 bits, rounding changes a few of a router's picks, so only the median error counts.
-LARGEST_IN_FP32, MEDIAN_IN_16_BITS = 1e-2, 5e-2
+LARGEST_IN_FP32, MEDIAN_IN_16_BITS = 1e-3, 5e-2
 
 
 def plain_log_probabilities(folder, prompts):
