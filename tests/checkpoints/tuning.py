@@ -36,7 +36,8 @@ class Exports:
 
     def folder(self, name):
         if not (self._folder / name).exists():
-            source = random_source(self._data, **self._shapes[name])
+            with torch.random.fork_rng():  # A test gets the same random numbers whether or not it is the first to ask.
+                source = random_source(self._data, **self._shapes[name])
             if source.config.bank:  # With an exact match, tokens 1 and 2 then end a question.
                 source.model.bank.set_spellings([b" |", b" =", b"?", *(b" w%d" % token for token in range(3, 100))])
             export_model(source, self._folder / name, torch.float32, 10**9, with_text=True)
