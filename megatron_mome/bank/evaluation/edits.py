@@ -13,7 +13,7 @@ from megatron_mome.bank.entries import WORDING, Entry, Fact
 from megatron_mome.bank.evaluation.tasks import Examiner, share
 from megatron_mome.bank.fact_set import FactSet
 from megatron_mome.bank.questions import Wording
-from megatron_mome.model.bank import Bank
+from megatron_mome.model.bank import Bank, is_fact
 
 
 class Experiment:
@@ -36,6 +36,18 @@ class Experiment:
         finally:
             changed = (bank.entries != before).any(1).nonzero().flatten()
             bank.write(changed, before[changed])
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Take every fact out of the bank, which leaves a pretrained model as it was without one."""
+        bank = self.editor.bank
+        ids = is_fact(bank.entries).nonzero().flatten()
+        facts = bank.entries[ids]
+        bank.write(ids, torch.zeros_like(facts))
+        try:
+            yield
+        finally:
+            bank.write(ids, facts)
 
     def changed(self, entries: Sequence[Entry], unrelated: bool) -> list[Entry]:
         """Each with another value of its relation, or with some subject's name."""
