@@ -16,6 +16,17 @@ from megatron_mome.bank.questions import Wording
 from megatron_mome.model.bank import Bank, is_fact
 
 
+@contextmanager
+def _restored(bank: Bank) -> Iterator[None]:
+    """Put back every entry that the block changes."""
+    before = bank.entries.clone()
+    try:
+        yield
+    finally:
+        changed = (bank.entries != before).any(1).nonzero().flatten()
+        bank.write(changed, before[changed])
+
+
 class Experiment:
     def __init__(self, examiner: Examiner) -> None:
         assert examiner.model.bank is not None
@@ -24,30 +35,23 @@ class Experiment:
     @contextmanager
     def written(self, removed: Sequence[Entry], entries: Sequence[Entry] = ()) -> Iterator[None]:
         """With every value of `removed` deleted, and `entries` added."""
-        bank, editor = self.editor.bank, self.editor
-        before = bank.entries.clone()
-        for fact in removed:
-            if editor.about(*(fields := fact.text(editor.tokenizer)[:2])):
-                editor.delete(*fields)
-        for entry in entries:
-            editor.add(entry.text(editor.tokenizer))
-        try:
+        editor = self.editor
+        with _restored(editor.bank):
+            for fact in removed:
+                if editor.about(*(fields := fact.text(editor.tokenizer)[:2])):
+                    editor.delete(*fields)
+            for entry in entries:
+                editor.add(entry.text(editor.tokenizer))
             yield
-        finally:
-            changed = (bank.entries != before).any(1).nonzero().flatten()
-            bank.write(changed, before[changed])
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
         """Take every fact out of the bank, which leaves a pretrained model as it was without one."""
         bank = self.editor.bank
-        ids = is_fact(bank.entries).nonzero().flatten()
-        facts = bank.entries[ids]
-        bank.write(ids, torch.zeros_like(facts))
-        try:
+        with _restored(bank):
+            ids = is_fact(bank.entries).nonzero().flatten()
+            bank.write(ids, torch.zeros_like(bank.entries[ids]))
             yield
-        finally:
-            bank.write(ids, facts)
 
     def changed(self, entries: Sequence[Entry], unrelated: bool) -> list[Entry]:
         """Each with another value of its relation, or with some subject's name."""
