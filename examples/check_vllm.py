@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from vllm import LLM, SamplingParams
 
 NEW_TOKENS = 12
-CACHE_BLOCK = 128  # vLLM's largest
+CACHE_BLOCK = 128  # tokens in a block of vLLM's cache on a CPU
 # Of log-probabilities. In 16 bits, rounding changes a few of a router's picks, so only the median error counts.
 LARGEST_IN_FP32, MEDIAN_IN_16_BITS = 1e-3, 5e-2
 
